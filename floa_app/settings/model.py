@@ -157,7 +157,7 @@ class Settings(BaseModel):
     detector: PathText = _setting("", "A saved detector for `deepsa`. Without it, one is trained.")
     assumed_attackers: Int = _setting(
         -1,
-        "The f of rules such as Krum. -1 takes a round's attackers, as far as the rule allows.",
+        "The f of rules such as Krum. -1 takes a round's mean attackers, as the rule allows.",
         ge=-1,
     )
 
