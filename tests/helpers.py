@@ -1,7 +1,13 @@
 import torch
+from typer.testing import CliRunner
 
+from floa_app.cli.main import app
 from strategies.rules import Context, References
 from strategies.rules.detector import Detector
+
+
+def command(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
 
 
 def rows(*values):

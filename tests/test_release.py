@@ -1,0 +1,74 @@
+"""What the release of format version 1 stored, and what it computed. See `release/make_v1.py`."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+from conftest import Finished
+from helpers import assert_close, command
+from release.seeded_keys import public_key
+from safetensors.torch import load_file
+
+V1 = Path(__file__).parent / "release/v1"
+RESULTS = load_file(V1 / "results.safetensors")
+SEEDED = json.loads((V1 / "seeded-runs.json").read_text())
+ROUNDING = 1e-3  # between CPUs, over a few rounds
+
+
+@pytest.fixture(autouse=True)
+def _stored(floa, tmp_path):
+    shutil.copytree(V1, tmp_path, dirs_exist_ok=True)
+
+
+def assert_as_released(run, name):
+    assert_close(run.weights, RESULTS[f"{name}/model"], ROUNDING)
+    devices, weights = RESULTS[f"{name}/audit"].T
+    assert [line["device"] for line in run.lines("audit")] == devices.tolist()
+    assert_close([line["weight"] for line in run.lines("audit")], weights, 10 * ROUNDING)
+
+
+@pytest.mark.parametrize("number", range(len(SEEDED)))
+def test_a_seeded_run_gives_the_released_result(floa, number):
+    assert_as_released(floa(*SEEDED[number].split()), number)
+
+
+def test_a_run_that_was_killed_verifies_resumes_exports_and_reports(tmp_path):
+    assert "15 lines" in command("verify", "stopped").output
+    resumed = command("run", "output-dir=stopped", "resume=true")
+    assert "Resuming after round 4" in resumed.output
+    assert_as_released(Finished(0, resumed.output, tmp_path / "stopped"), "stopped")
+    assert "24 lines" in command("verify", "stopped").output
+
+    assert command("export", "stopped", "model.pt2").exit_code == 0
+    outputs = torch.export.load("model.pt2").module()(RESULTS["export/inputs"])
+    assert_close(outputs.detach(), RESULTS["export/outputs"], ROUNDING)
+    assert command("report", "stopped").exit_code == 0
+
+
+def test_the_killed_runs_earlier_checkpoint_leads_to_the_same_end(tmp_path):
+    resumed = command("run", "output-dir=stopped", "resume-from=2")
+    assert_as_released(Finished(0, resumed.output, tmp_path / "stopped"), "stopped")
+
+
+def test_a_sweep_keeps_its_cells_and_its_table(sweep):
+    text = Path("sweep.toml").read_text()
+    done = sweep(text, folder="sweep", report=True)
+    assert (done.code, done.ran) == (0, [])
+    assert pd.read_csv("sweep/report/accuracy.csv").equals(pd.read_csv("sweep-accuracy.csv"))
+    longer = sweep(text.replace('"median"', '"median", "fedavg"'), folder="sweep")
+    assert [cell.settings.strategy for cell in longer.ran] == ["fedavg"]
+
+
+def test_a_signed_log_verifies_and_its_model_exports():
+    keys = [f"--key={public_key(f'auditor-{k}', 'signing.key')}" for k in range(3)]
+    verified = command("verify", "federation/server/run", *keys)
+    assert (verified.exit_code, verified.output) == (0, "6 lines and 6 signatures are intact.\n")
+    assert command("export", "federation/server/run", "model.pt2").exit_code == 0
+    assert torch.export.load("model.pt2").module()(RESULTS["export/inputs"]).shape == (3, 2)
+
+
+def test_the_fixtures_hold_no_private_key():
+    assert [p for p in V1.rglob("*") if p.is_file() and b"PRIVATE KEY" in p.read_bytes()] == []
