@@ -10,12 +10,12 @@ from torch import Tensor
 
 from benchmarks.handmade import play
 from benchmarks.reference import UNRELIABLE
-from floa_app.runs.detectors import with_detector
+from floa_app.assembly.experiment import assemble
 from floa_app.runs.display import Display
-from floa_app.settings.assembly import assemble
 from floa_app.settings.model import Settings, validate
+from floa_app.simulation.detectors import with_detector
 from strategies.rules import Context, Rule, Verdict
-from strategies.rules.arithmetic import norms
+from strategies.rules.numerics.arithmetic import norms
 
 
 @dataclass

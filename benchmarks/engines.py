@@ -22,14 +22,14 @@ from torch.utils.data import DataLoader, TensorDataset
 from benchmarks.handmade import play
 from benchmarks.reference import YARDSTICK, Config
 from benchmarks.timing import compare, seconds
+from floa_app.assembly.experiment import assemble
+from floa_app.parties.device import Node
+from floa_app.parties.experiment import Experiment
 from floa_app.processes import search_path
 from floa_app.runs.display import Display
-from floa_app.runs.starting import prepare, run_locally
-from floa_app.settings.assembly import assemble
 from floa_app.settings.model import validate
-from floa_app.simulation.experiment import Experiment
 from floa_app.simulation.launcher import private_superlink
-from floa_app.simulation.node import Node
+from floa_app.simulation.starting import prepare, run_locally
 from strategies.sampling import select_devices
 
 PLAIN: Config = YARDSTICK | {"strategy": "fedavg", "attack": "none"}

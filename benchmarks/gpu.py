@@ -23,8 +23,8 @@ from floa_app.data.examples import Data
 from floa_app.data.folders import read_folder
 from floa_app.data.images import standardised
 from floa_app.data.split import SplitPlan
+from floa_app.parties.device import Node, train_request
 from floa_app.runs import measures
-from floa_app.simulation.node import Node, train_request
 from floa_app.training.recipe import Recipe
 from floa_app.training.state import MemoryStore
 from floa_app.training.trainers import TRAINERS

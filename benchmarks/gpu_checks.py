@@ -13,7 +13,7 @@ from benchmarks.handmade import make_experiment, play, random_images
 from floa_app.data.split import SplitPlan
 from floa_app.training.recipe import Recipe
 from floa_app.training.trainers import TRAINERS
-from strategies.encodings import ENCODINGS
+from strategies.protocol.encodings import ENCODINGS
 from strategies.rules import RULES, floa
 from strategies.seeding import generator
 
@@ -75,4 +75,4 @@ def check_everything(device: torch.device) -> list[str]:
 
 def noise_from_the_cpu() -> Any:
     """A GPU's generator gives other numbers, which would hide a real difference."""
-    return patch("floa_app.simulation.experiment.generator", lambda *key, device: generator(*key))
+    return patch("floa_app.parties.experiment.generator", lambda *key, device: generator(*key))

@@ -10,10 +10,10 @@ from attacks import ATTACKS
 from floa_app.data.examples import Data, TensorExamples
 from floa_app.data.split import SplitPlan
 from floa_app.models import MODELS
+from floa_app.parties.experiment import Experiment
+from floa_app.parties.threats import Threat, Threats
 from floa_app.simulation.detector_training import train_detector
-from floa_app.simulation.experiment import Experiment
 from floa_app.simulation.local_engine import LocalEngine
-from floa_app.simulation.threats import Threat, Threats
 from floa_app.training.learner import Learner
 from floa_app.training.network import Network, seeded
 from floa_app.training.recipe import Recipe

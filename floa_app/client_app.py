@@ -6,11 +6,11 @@ from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
 from floa_app.errors import RunError
-from floa_app.simulation.node import Node
+from floa_app.parties.device import Node
 from floa_app.simulation.workspace import Workspace, open_node
-from strategies import wire
-from strategies.auditor_app import serve_role
-from strategies.packets import Packet
+from strategies.flower import wire
+from strategies.flower.auditor_app import serve_role
+from strategies.protocol.packets import Packet
 
 app = ClientApp()
 serve_role(app)

@@ -9,10 +9,10 @@ from floa_app.errors import InputError
 from floa_app.runs.flower_log import failures_logged, log_display
 from floa_app.runs.folder import RunFolder
 from floa_app.runs.loop import Run
-from floa_app.runs.starting import prepare, run_locally
 from floa_app.runs.summary import summarise
 from floa_app.settings.model import validate
 from floa_app.simulation.flower_engine import FlowerEngine
+from floa_app.simulation.starting import prepare, run_locally
 from floa_app.simulation.workspace import Workspace
 
 app = ServerApp()

@@ -7,15 +7,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from strategies.auditor_app import find_auditor, serve_auditor
-    from strategies.strategy import RobustStrategy
+    from strategies.flower.auditor_app import find_auditor, serve_auditor
+    from strategies.flower.strategy import RobustStrategy
 
 __all__ = ["RobustStrategy", "find_auditor", "serve_auditor"]
 
 _MODULES = {
-    "RobustStrategy": "strategy",
-    "find_auditor": "auditor_app",
-    "serve_auditor": "auditor_app",
+    "RobustStrategy": "flower.strategy",
+    "find_auditor": "flower.auditor_app",
+    "serve_auditor": "flower.auditor_app",
 }
 
 

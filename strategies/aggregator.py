@@ -7,16 +7,16 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from strategies.admission import Admitted, admit_all
-from strategies.audit_messages import Answer, AuditRequest
-from strategies.buffers import combine_buffers
-from strategies.drift import DriftCorrection
-from strategies.global_model import GlobalModel
-from strategies.packets import Packet, RefusedError, Reply, prefixed, printable, under
-from strategies.panel import merge, pull
+from strategies.audit.messages import Answer, AuditRequest
+from strategies.audit.panel import merge, pull
+from strategies.protocol.admission import Admitted, admit_all
+from strategies.protocol.buffers import combine_buffers
+from strategies.protocol.global_model import GlobalModel
+from strategies.protocol.packets import Packet, RefusedError, Reply, prefixed, printable, under
 from strategies.results import DeviceRecord, RoundResult
 from strategies.rules import CannotAggregateError, Context, Rule, Verdict
 from strategies.seeding import generator
+from strategies.server_steps import DriftCorrection
 
 AskAuditor = Callable[[Packet], Reply | list[Reply]]
 

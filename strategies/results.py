@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from strategies.global_model import GlobalModel
+from strategies.protocol.global_model import GlobalModel
 
 
 @dataclass(frozen=True)

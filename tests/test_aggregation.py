@@ -10,13 +10,13 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 from flwr.common.serde import recorddict_to_proto
 from helpers import QuadraticRoot, assert_close, normal
 
-from strategies import wire
 from strategies.aggregator import Aggregator, AuditorLostError
-from strategies.auditor import answer_audit
-from strategies.buffers import combine_buffers, plausible_buffers
-from strategies.encodings import ENCODINGS, encode_upload
-from strategies.global_model import GlobalModel
-from strategies.packets import Failure, Packet, RefusedError
+from strategies.audit.auditor import answer_audit
+from strategies.flower import wire
+from strategies.protocol.buffers import combine_buffers, plausible_buffers
+from strategies.protocol.encodings import ENCODINGS, encode_upload
+from strategies.protocol.global_model import GlobalModel
+from strategies.protocol.packets import Failure, Packet, RefusedError
 from strategies.rules import build
 
 BUFFERS = {"bn.running_var": torch.ones(2), "bn.num_batches_tracked": torch.tensor(4)}

@@ -9,9 +9,10 @@ from helpers import assert_close, normal, rows
 from hypothesis import given
 from hypothesis import strategies as st
 
-from strategies.rules import floa, kernels
-from strategies.rules.kernels import audit as compiled_audit
-from strategies.rules.kernels.network import selection_network
+from strategies.rules import floa
+from strategies.rules.numerics import kernels
+from strategies.rules.numerics.kernels import audit as compiled_audit
+from strategies.rules.numerics.kernels.network import selection_network
 
 
 @pytest.fixture(params=["compiled", "tensor"])

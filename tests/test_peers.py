@@ -10,8 +10,9 @@ from scipy.optimize import minimize
 from sklearn.cluster import HDBSCAN
 
 import attacks
-from strategies.rules import build, kernels
+from strategies.rules import build
 from strategies.rules.flame import majority_cluster
+from strategies.rules.numerics import kernels
 
 pytestmark = pytest.mark.parametrize(("count", "f"), [(7, 1), (12, 2), (20, 4)])
 

@@ -14,8 +14,8 @@ from helpers import assert_close
 from typer.testing import CliRunner
 
 from floa_app.cli.main import app
-from strategies.audit_messages import Answer
-from strategies.panel import merge, pull
+from strategies.audit.messages import Answer
+from strategies.audit.panel import merge, pull
 from strategies.rules import Verdict
 
 REMEMBERING = [

@@ -9,8 +9,8 @@ from helpers import assert_close, at_auditor, normal, rows
 
 from strategies.rules import CannotAggregateError, Context, Layout, build
 from strategies.rules.fldetector import hessian_times, upper_cluster
-from strategies.rules.geometry import squared_distances
-from strategies.rules.kernels import gram
+from strategies.rules.numerics.geometry import squared_distances
+from strategies.rules.numerics.kernels import gram
 from strategies.rules.smartfl import onto_simplex
 
 LINE = rows(0, 1, 3, 7, 100)

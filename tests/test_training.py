@@ -11,15 +11,15 @@ from torch.nn.functional import cross_entropy
 
 from floa_app.data.examples import TensorExamples
 from floa_app.models import MODELS
+from floa_app.parties.disk_store import DiskStore
 from floa_app.training.batches import Job, draw_batches, flip_and_crop
-from floa_app.training.disk_store import DiskStore
 from floa_app.training.learner import Learner
 from floa_app.training.network import Network, seeded
 from floa_app.training.recipe import Recipe
 from floa_app.training.state import MemoryStore
 from floa_app.training.trainers import TRAINERS
 from floa_app.training.trainers.momentum import WithMomentum
-from strategies.drift import DriftCorrection
+from strategies.server_steps import DriftCorrection
 
 FLOA, SGD = TRAINERS["fl-oa"], TRAINERS["sgd"]
 

@@ -18,14 +18,15 @@ from typer.testing import CliRunner
 
 from floa_app.cli.main import app
 from floa_app.data.schema import read_own_data
-from floa_app.deploy import keys, signing
+from floa_app.deploy import keys
 from floa_app.deploy.assembly import assemble_party
 from floa_app.deploy.node import DeployedNode
 from floa_app.deploy.party import Party
 from floa_app.deploy.supernode import vetted
 from floa_app.errors import InputError
-from strategies.audit_messages import AuditRequest
-from strategies.packets import Failure, Packet
+from strategies.audit import signing
+from strategies.audit.messages import AuditRequest
+from strategies.protocol.packets import Failure, Packet
 
 
 def deploy(*arguments):

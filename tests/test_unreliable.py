@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 import attacks
-from floa_app.bound.estimation import estimate
-from floa_app.bound.theorem import Constants, Theorem
 from floa_app.cli.main import app
+from floa_app.studies.bound.estimation import estimate
+from floa_app.studies.bound.theorem import Constants, Theorem
 from strategies.rules import Context, Layout, build
 from strategies.rules.detector import DEPTH, SAMPLED
 

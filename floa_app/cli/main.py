@@ -27,12 +27,12 @@ def run(arguments: SettingsArguments = None) -> None:
 
         settings = read_arguments(arguments or [])
         if settings.engine == "flower":
-            from floa_app.runs.on_flower import run_on_flower
+            from floa_app.simulation.on_flower import run_on_flower
 
             run_on_flower(settings)
         else:
             from floa_app.runs.display import for_standard_output
-            from floa_app.runs.starting import prepare, run_locally
+            from floa_app.simulation.starting import prepare, run_locally
 
             run_locally(prepare(settings, for_standard_output()))
 
@@ -81,8 +81,8 @@ def report(folder: Annotated[Path, typer.Argument(help="A run's or a sweep's.")]
 def bound(arguments: SettingsArguments = None) -> None:
     """Evaluate the convergence bound under faults, and recommend a number of local steps."""
     with reporting():
-        from floa_app.bound.study import study
         from floa_app.settings.reading import read_arguments
+        from floa_app.studies.bound.study import study
 
         study(read_arguments(arguments or []), typer.echo)
 

@@ -4,17 +4,17 @@ from dataclasses import replace
 
 import numpy as np
 
+from floa_app.assembly.experiment import accelerator, experiment_for
+from floa_app.assembly.plugins import make_own_code_importable
+from floa_app.assembly.problem import load_task, problem_for
+from floa_app.assembly.threats import build_threats
 from floa_app.data.examples import from_datasets
 from floa_app.data.schema import data_of, read_own_data, stand_in_data
 from floa_app.data.split import Split
 from floa_app.deploy.party import Config, Party
 from floa_app.errors import InputError, blame
-from floa_app.settings.assembly import accelerator, experiment_for
-from floa_app.settings.plugins import make_own_code_importable
-from floa_app.settings.problem import load_task, problem_for
-from floa_app.settings.threats import build_threats
-from floa_app.simulation.experiment import Experiment
-from floa_app.simulation.threats import Threats
+from floa_app.parties.experiment import Experiment
+from floa_app.parties.threats import Threats
 
 
 def assemble_party(party: Party, config: Config) -> Experiment:

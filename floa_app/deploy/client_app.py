@@ -6,8 +6,8 @@ from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
 from floa_app.deploy.node import DeployedNode
-from strategies import wire
-from strategies.packets import Packet
+from strategies.flower import wire
+from strategies.protocol.packets import Packet
 
 app = ClientApp()
 

@@ -12,17 +12,17 @@ import torch
 from filelock import FileLock
 from flwr.cli.build import build_fab_from_disk
 
+from floa_app.assembly.experiment import assemble
+from floa_app.assembly.plugins import copy_included
 from floa_app.data.examples import Examples
 from floa_app.deploy import keys, templates
 from floa_app.deploy.party import FORMAT_VERSION, Config, Member, Party, Roster
 from floa_app.errors import InputError, unknown
 from floa_app.files import write_json
-from floa_app.runs.detectors import with_detector
+from floa_app.parties.experiment import Experiment
 from floa_app.runs.display import Display
-from floa_app.settings.assembly import assemble
 from floa_app.settings.model import Settings, validate_as
-from floa_app.settings.plugins import copy_included
-from floa_app.simulation.experiment import Experiment
+from floa_app.simulation.detectors import with_detector
 from floa_app.simulation.launcher import write_app
 
 _SUPERLINK_PORT, _FIRST_NODE_PORT = 39100, 39101

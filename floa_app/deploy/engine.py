@@ -10,18 +10,18 @@ from typing import Any
 from flwr.app import Message, MessageType
 from flwr.serverapp import Grid
 
-from floa_app.deploy import signing
 from floa_app.deploy.keys import as_flower_stores_it
 from floa_app.deploy.party import Party
 from floa_app.errors import InputError
 from floa_app.runs.loop import Run
 from floa_app.training.state import MemoryStore
-from strategies import wire
-from strategies.global_model import GlobalModel
-from strategies.packets import PROTOCOL_VERSION, Failure, Packet, Reply
+from strategies.audit import signing
+from strategies.flower import wire
+from strategies.flower.strategy import AUDIT
+from strategies.protocol.global_model import GlobalModel
+from strategies.protocol.packets import PROTOCOL_VERSION, Failure, Packet, Reply
 from strategies.results import RoundResult
 from strategies.sampling import select_devices
-from strategies.strategy import AUDIT
 
 _GRACE = 60.0  # seconds that the first round waits for the rest, once a quorum is there
 _SPARE_BYTES = 1 << 22

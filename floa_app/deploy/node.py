@@ -8,17 +8,17 @@ from typing import Any
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from pydantic import BaseModel, Field
 
-from floa_app.deploy import signing
 from floa_app.deploy.assembly import assemble_party
 from floa_app.deploy.keys import read_key
 from floa_app.deploy.party import Config, Party
 from floa_app.files import write_json
+from floa_app.parties.device import Node, train_request
+from floa_app.parties.disk_store import FORMAT_VERSION, DiskStore
 from floa_app.runs import measures
 from floa_app.settings.model import validate_as
-from floa_app.simulation.node import Node, train_request
-from floa_app.training.disk_store import FORMAT_VERSION, DiskStore
-from strategies.global_model import GlobalModel
-from strategies.packets import Failure, Packet, RefusedError, unbundle
+from strategies.audit import signing
+from strategies.protocol.global_model import GlobalModel
+from strategies.protocol.packets import Failure, Packet, RefusedError, unbundle
 
 
 class _Envelope(BaseModel):

@@ -4,9 +4,9 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
-from floa_app.bound.plot import bound_figure
 from floa_app.reports.drawing import heat_map, small_multiples
 from floa_app.reports.results import Result
+from floa_app.studies.bound.plot import bound_figure
 
 _MOST_PIXELS = 1000
 _REFUSED = "#d62728"

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from floa_app.parties.experiment import Experiment
 from floa_app.runs.folder import Line, RunFolder
 from floa_app.settings.model import Settings
-from floa_app.simulation.experiment import Experiment
 from strategies.results import RoundResult
 
 _BAR_WIDTH = 20

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from floa_app.assembly.plugins import make_own_code_importable
+from floa_app.assembly.problem import load_task, problem_for
 from floa_app.data.schema import stand_in_data
 from floa_app.errors import InputError, blame
 from floa_app.files import read_tensors
 from floa_app.runs.folder import FORMAT_VERSION, RunFolder
 from floa_app.settings.model import validate
-from floa_app.settings.plugins import make_own_code_importable
-from floa_app.settings.problem import load_task, problem_for
 from floa_app.settings.reading import read_toml
 
 

@@ -8,18 +8,18 @@ from typing import Protocol
 
 from floa_app.errors import InputError, RunError, describe
 from floa_app.files import write_tensors
+from floa_app.parties.disk_store import DiskStore
+from floa_app.parties.experiment import Experiment
 from floa_app.runs import measures, trail
 from floa_app.runs.checkpoints import Checkpoint, Checkpoints
 from floa_app.runs.display import Display
 from floa_app.runs.folder import FORMAT_VERSION, Line, RunFolder
 from floa_app.runs.summary import summarise
 from floa_app.settings.model import Settings
-from floa_app.simulation.experiment import Experiment
-from floa_app.training.disk_store import DiskStore
 from floa_app.training.state import StateStore
 from strategies.aggregator import Aggregator
-from strategies.global_model import GlobalModel
-from strategies.packets import prefixed, under
+from strategies.protocol.global_model import GlobalModel
+from strategies.protocol.packets import prefixed, under
 from strategies.results import RoundResult
 
 _ROUNDS_WITHOUT_DEVICES = 3

@@ -8,9 +8,9 @@ import torch
 
 from attacks import Context
 from attacks.backdoors import BadNets
-from floa_app.simulation.experiment import Experiment
+from floa_app.parties.experiment import Experiment
 from floa_app.training.evaluation import Evaluator, predicted_classes
-from strategies.global_model import GlobalModel
+from strategies.protocol.global_model import GlobalModel
 from strategies.results import RoundResult
 
 Line = dict[str, Any]

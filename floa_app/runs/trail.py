@@ -1,10 +1,11 @@
 """`audit.jsonl`, in which each line's hash covers the line and the hash before it."""
 
 import hashlib
-import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
+
+from strategies.protocol.packets import canonical
 
 
 @dataclass(frozen=True)
@@ -13,10 +14,6 @@ class Head:
 
     lines: int = 0
     hash: str = ""
-
-
-def canonical(content: Mapping[str, Any]) -> bytes:
-    return json.dumps(content, sort_keys=True, separators=(",", ":")).encode()
 
 
 def line_hash(previous: str, line: Mapping[str, Any]) -> str:

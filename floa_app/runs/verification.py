@@ -6,13 +6,13 @@ from itertools import groupby
 
 import torch
 
-from floa_app.deploy.signing import check_signature
 from floa_app.errors import InputError, RunError
 from floa_app.runs.checkpoints import Checkpoints
 from floa_app.runs.folder import Line, RunFolder
 from floa_app.runs.trail import Head, line_hash
-from strategies.audit_messages import read_verdict
-from strategies.panel import merge
+from strategies.audit.messages import read_verdict
+from strategies.audit.panel import merge
+from strategies.audit.signing import check_signature
 
 
 def verify(folder: RunFolder, pinned: Sequence[str] = ()) -> str:

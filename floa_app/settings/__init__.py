@@ -1,1 +1,1 @@
-"""Settings: their definitions, how they are read, and the objects that they name."""
+"""The settings' schema, and how settings are read."""

@@ -6,14 +6,14 @@ from dataclasses import replace
 import torch
 
 from floa_app.errors import RunError, describe
-from floa_app.simulation.experiment import Experiment
+from floa_app.parties.experiment import Experiment
+from floa_app.parties.threats import Threat
 from floa_app.simulation.insider import Insider
-from floa_app.simulation.threats import Threat
 from floa_app.training.state import StateStore
-from strategies.admission import admit_all
-from strategies.encodings import encode_upload
-from strategies.global_model import GlobalModel
-from strategies.packets import Reply
+from strategies.protocol.admission import admit_all
+from strategies.protocol.encodings import encode_upload
+from strategies.protocol.global_model import GlobalModel
+from strategies.protocol.packets import Reply
 
 
 def collude(

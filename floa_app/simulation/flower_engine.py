@@ -6,17 +6,18 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType
 from flwr.serverapp import Grid
 
 from floa_app.errors import InputError, RunError
+from floa_app.parties.device import train_request
+from floa_app.parties.experiment import Experiment
 from floa_app.simulation.cluster import require_shared
 from floa_app.simulation.collusion import collude
-from floa_app.simulation.experiment import Experiment
-from floa_app.simulation.node import train_request
 from floa_app.simulation.workspace import Workspace
-from strategies import RobustStrategy, find_auditor, wire
-from strategies.global_model import GlobalModel
-from strategies.packets import Failure, Packet, Reply, unbundle
+from strategies import RobustStrategy, find_auditor
+from strategies.flower import wire
+from strategies.flower.strategy import AUDIT
+from strategies.protocol.global_model import GlobalModel
+from strategies.protocol.packets import Failure, Packet, Reply, unbundle
 from strategies.results import RoundResult
 from strategies.sampling import select_devices
-from strategies.strategy import AUDIT
 
 PREPARE = "query.prepare"
 

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from floa_app.simulation.experiment import Experiment
-from floa_app.training.root import Root
+from floa_app.parties.experiment import Experiment
+from floa_app.parties.root import Root
 from floa_app.training.state import StateStore
-from strategies.global_model import GlobalModel
+from strategies.protocol.global_model import GlobalModel
 from strategies.rules import CannotAggregateError, Context
 from strategies.seeding import derive_seed, generator
 

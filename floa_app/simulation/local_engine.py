@@ -1,12 +1,12 @@
 """A round in one process: the same packets as on Flower, handed over without a copy."""
 
 from floa_app.errors import describe
+from floa_app.parties.device import Node, train_request
+from floa_app.parties.experiment import Experiment
 from floa_app.simulation.collusion import collude
-from floa_app.simulation.experiment import Experiment
-from floa_app.simulation.node import Node, train_request
 from floa_app.training.state import StateStore
-from strategies.global_model import GlobalModel
-from strategies.packets import Failure, Packet, Reply, unbundle
+from strategies.protocol.global_model import GlobalModel
+from strategies.protocol.packets import Failure, Packet, Reply, unbundle
 from strategies.results import RoundResult
 from strategies.sampling import select_devices
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from strategies.packets import Packet
+from strategies.protocol.packets import Packet
 
 _BOOST = 10.0
 

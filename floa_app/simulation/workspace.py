@@ -11,15 +11,15 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from floa_app.assembly.experiment import assemble
+from floa_app.assembly.plugins import copy_included, import_root, included_paths, make_importable
 from floa_app.data.loading import canonical_name
 from floa_app.data.split import Split
 from floa_app.errors import RunError
 from floa_app.files import read_tensors, write_json, write_tensors
-from floa_app.settings.assembly import assemble
+from floa_app.parties.device import Node
+from floa_app.parties.disk_store import DiskStore
 from floa_app.settings.model import Settings, validate
-from floa_app.settings.plugins import copy_included, import_root, included_paths, make_importable
-from floa_app.simulation.node import Node
-from floa_app.training.disk_store import DiskStore
 
 _VERSION = 1
 NOT_SHARED = "put output-dir on a file system that all of the cluster's machines share"

@@ -5,14 +5,14 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from floa_app.assembly.defence import build_trainer, rule_maker
+from floa_app.assembly.experiment import assemble_on
+from floa_app.assembly.plugins import make_own_code_importable
+from floa_app.assembly.problem import Problem, check_names, load_problem
+from floa_app.assembly.threats import build_threats
 from floa_app.errors import InputError
-from floa_app.runs.detectors import needs_detector
-from floa_app.settings.assembly import assemble_on
-from floa_app.settings.defence import build_trainer, rule_maker
 from floa_app.settings.model import Settings
-from floa_app.settings.plugins import make_own_code_importable
-from floa_app.settings.problem import Problem, check_names, load_problem
-from floa_app.settings.threats import build_threats
+from floa_app.simulation.detectors import needs_detector
 from floa_app.sweeps.cells import Cell
 from floa_app.sweeps.studies import adapted
 

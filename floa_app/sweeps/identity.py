@@ -8,16 +8,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from floa_app.data.folders import walk
-from floa_app.data.loading import canonical_name
-from floa_app.errors import blame
-from floa_app.settings.model import Settings
-from floa_app.settings.plugins import (
+from floa_app.assembly.plugins import (
     import_root,
     included_paths,
     make_own_code_importable,
     own_modules,
 )
+from floa_app.data.folders import walk
+from floa_app.data.loading import canonical_name
+from floa_app.errors import blame
+from floa_app.settings.model import Settings
 
 _OURS = {"floa_app", "strategies", "attacks"}
 NO_PART_OF_A_RESULT = {

@@ -3,13 +3,13 @@
 import time
 from typing import Any
 
-from floa_app.bound.study import study as bound_study
-from floa_app.bound.study import theorem_settings
 from floa_app.runs.display import Display
 from floa_app.runs.folder import RunFolder
-from floa_app.runs.starting import prepare, run_locally
 from floa_app.settings.model import Settings
-from floa_app.sweeps.importance import importance_settings, importance_study
+from floa_app.simulation.starting import prepare, run_locally
+from floa_app.studies.bound.study import study as bound_study
+from floa_app.studies.bound.study import theorem_settings
+from floa_app.studies.importance import importance_settings, importance_study
 
 
 def adapted(study: str, settings: Settings) -> Settings:

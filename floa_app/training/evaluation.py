@@ -11,7 +11,7 @@ from torch import Tensor
 from floa_app.data.examples import Examples
 from floa_app.training.network import Network, seeded
 from floa_app.training.recipe import Recipe
-from strategies.global_model import GlobalModel
+from strategies.protocol.global_model import GlobalModel
 
 Metrics = Callable[[Tensor, Tensor], Mapping[str, float]]
 

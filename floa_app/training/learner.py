@@ -14,7 +14,7 @@ from floa_app.training.local import LocalTraining, Trainer
 from floa_app.training.network import Network, seeded
 from floa_app.training.recipe import Recipe
 from floa_app.training.state import StateStore
-from strategies.global_model import GlobalModel
+from strategies.protocol.global_model import GlobalModel
 
 
 @dataclass(frozen=True)

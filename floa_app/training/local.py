@@ -8,7 +8,7 @@ from torch import Tensor
 from floa_app.training.batches import Batch
 from floa_app.training.network import Network
 from floa_app.training.recipe import Recipe
-from strategies.global_model import GlobalModel
+from strategies.protocol.global_model import GlobalModel
 
 
 class LocalTraining:

@@ -10,7 +10,7 @@ from torch.func import functional_call, vmap
 from floa_app.training.batches import Batch
 from floa_app.training.dense import dense_outputs, is_dense
 from floa_app.training.recipe import Loss, Recipe, example_losses
-from strategies.global_model import GlobalModel
+from strategies.protocol.global_model import GlobalModel
 from strategies.rules import Layout
 
 _EVALUATION_VALUES = 1 << 20

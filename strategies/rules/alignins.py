@@ -6,9 +6,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from strategies.rules.arithmetic import clipping_factors, cosines, median, near_median, norms
 from strategies.rules.base import Context, Rule, Verdict, require
-from strategies.rules.kernels.tensor import top_mask
+from strategies.rules.numerics.arithmetic import (
+    clipping_factors,
+    cosines,
+    median,
+    near_median,
+    norms,
+)
+from strategies.rules.numerics.kernels.tensor import top_mask
 
 
 @dataclass

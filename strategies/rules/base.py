@@ -7,8 +7,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from strategies.rules.arithmetic import ratio, weighted_sum
 from strategies.rules.layout import Layout
+from strategies.rules.numerics.arithmetic import ratio, weighted_sum
 
 
 class CannotAggregateError(ValueError):

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from strategies.rules.arithmetic import indicator, weighted_sum
 from strategies.rules.base import Context, Outcome, Tolerant, Verdict
-from strategies.rules.kernels import gram
+from strategies.rules.numerics.arithmetic import indicator, weighted_sum
+from strategies.rules.numerics.kernels import gram
 
 _MOST_CLASSES = 100
 _MOST_REFITS = 50

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from strategies.rules.arithmetic import column_blocks, indicator, median
 from strategies.rules.base import Context, Outcome, Tolerant, Verdict
-from strategies.rules.geometry import squared_distances
 from strategies.rules.krum import ranking
+from strategies.rules.numerics.arithmetic import column_blocks, indicator, median
+from strategies.rules.numerics.geometry import squared_distances
 
 
 @dataclass

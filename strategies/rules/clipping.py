@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from strategies.rules.arithmetic import clipping_factors, median, norms, weighted_sum
 from strategies.rules.base import Context, Outcome, Rule, Verdict, require
+from strategies.rules.numerics.arithmetic import clipping_factors, median, norms, weighted_sum
 
 
 @dataclass

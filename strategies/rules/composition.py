@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from strategies.rules.arithmetic import ratio, weighted_sum
 from strategies.rules.base import Context, Outcome, Rule, Verdict, require
 from strategies.rules.layout import Layout
+from strategies.rules.numerics.arithmetic import ratio, weighted_sum
 from strategies.rules.steps import Step
 
 

@@ -10,13 +10,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from strategies.rules.arithmetic import clipping_factors, median
 from strategies.rules.base import Context, Verdict, require
-from strategies.rules.cone_geometry import cone_shares
-from strategies.rules.fitting import Adam, loss_slopes
-from strategies.rules.geometry import pairwise_cosines
-from strategies.rules.kernels import gram
 from strategies.rules.memory import Remembering
+from strategies.rules.numerics.arithmetic import clipping_factors, median
+from strategies.rules.numerics.cone_geometry import cone_shares
+from strategies.rules.numerics.fitting import Adam, loss_slopes
+from strategies.rules.numerics.geometry import pairwise_cosines
+from strategies.rules.numerics.kernels import gram
 
 _ENOUGH_EXAMPLES = 5  # for a class to count as covered by the root data
 _TIMES_CHANCE = 3.0

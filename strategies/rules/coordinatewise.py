@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from strategies.rules import kernels
 from strategies.rules.base import Context, Outcome, Rule, Tolerant, Verdict
+from strategies.rules.numerics import kernels
 
 _SAMPLED_COORDINATES = 2048
 NEVER_USED = "none of its sampled coordinates was used"

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from strategies.rules.arithmetic import clipping_factors, median, norms
 from strategies.rules.base import Context, Outcome, Rule, Verdict, require
-from strategies.rules.geometry import pairwise_cosines
-from strategies.rules.kernels.tensor import gram
+from strategies.rules.numerics.arithmetic import clipping_factors, median, norms
+from strategies.rules.numerics.geometry import pairwise_cosines
+from strategies.rules.numerics.kernels.tensor import gram
 
 
 @dataclass

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from strategies.rules.arithmetic import norm, ratio
 from strategies.rules.base import Context, Verdict, require
-from strategies.rules.kernels import gram
 from strategies.rules.memory import Remembering
+from strategies.rules.numerics.arithmetic import norm, ratio
+from strategies.rules.numerics.kernels import gram
 
 _REFERENCE_SETS = 20
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from strategies.rules.arithmetic import median
 from strategies.rules.base import Context, Verdict, require
-from strategies.rules.geometry import pairwise_cosines
-from strategies.rules.kernels import gram
 from strategies.rules.memory import Remembering
+from strategies.rules.numerics.arithmetic import median
+from strategies.rules.numerics.geometry import pairwise_cosines
+from strategies.rules.numerics.kernels import gram
 
 _SUSPECT, _BYZANTINE = 0.5, 1.5  # standard deviations below the median similarity
 _ROUNDING = 1e-9

@@ -7,10 +7,10 @@ from fractions import Fraction
 import torch
 from torch import Tensor
 
-from strategies.rules import kernels
-from strategies.rules.arithmetic import norm, ratio
 from strategies.rules.base import Context, Rule, Verdict, require, require_matrix
-from strategies.rules.kernels.importance import EPSILON
+from strategies.rules.numerics import kernels
+from strategies.rules.numerics.arithmetic import norm, ratio
+from strategies.rules.numerics.kernels.importance import EPSILON
 
 _REFUSAL = "its critical parameters do not point along the root update"
 

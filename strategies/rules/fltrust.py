@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from strategies.rules.arithmetic import dots, norm, norms, ratio
 from strategies.rules.base import Context, Rule, Verdict
+from strategies.rules.numerics.arithmetic import dots, norm, norms, ratio
 
 
 def audit(updates: Tensor, root_update: Tensor) -> Verdict:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from strategies.rules.base import Context, Rule, Verdict, require
-from strategies.rules.geometry import squared_distances
+from strategies.rules.numerics.geometry import squared_distances
 
 _SMOOTHING = 1e-6
 _CONVERGED = 1e-9

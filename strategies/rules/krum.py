@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from strategies.rules.arithmetic import indicator
 from strategies.rules.base import Context, Tolerant, Verdict, require
-from strategies.rules.geometry import squared_distances
+from strategies.rules.numerics.arithmetic import indicator
+from strategies.rules.numerics.geometry import squared_distances
 
 _REFUSAL = "far from its nearest neighbours"
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from strategies.rules.arithmetic import near_median, norms, ratio, weighted_sum
 from strategies.rules.base import Context, Outcome, Rule, Verdict, require
-from strategies.rules.kernels.tensor import top_mask
+from strategies.rules.numerics.arithmetic import near_median, norms, ratio, weighted_sum
+from strategies.rules.numerics.kernels.tensor import top_mask
 
 
 @dataclass

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from strategies.rules.arithmetic import cosines
 from strategies.rules.base import Context, Rule, Verdict
+from strategies.rules.numerics.arithmetic import cosines
 
 
 class Pearson(Rule):

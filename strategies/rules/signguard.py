@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from strategies.rules.arithmetic import clipping_factors, median, norms
 from strategies.rules.base import Context, Rule, Verdict, require
+from strategies.rules.numerics.arithmetic import clipping_factors, median, norms
 
 
 @dataclass

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from strategies.rules.base import Context, Rule, Verdict, require
-from strategies.rules.fitting import Adam, loss_slopes
+from strategies.rules.numerics.fitting import Adam, loss_slopes
 
 
 @dataclass

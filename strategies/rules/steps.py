@@ -7,9 +7,9 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from strategies.rules.arithmetic import clipping_factors, norms
 from strategies.rules.base import CannotAggregateError, Context, require
-from strategies.rules.geometry import squared_distances
+from strategies.rules.numerics.arithmetic import clipping_factors, norms
+from strategies.rules.numerics.geometry import squared_distances
 
 
 class Step:

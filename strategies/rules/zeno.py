@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from strategies.rules.arithmetic import indicator, norms
 from strategies.rules.base import Context, Tolerant, Verdict, require
+from strategies.rules.numerics.arithmetic import indicator, norms
 
 
 @dataclass

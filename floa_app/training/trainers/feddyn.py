@@ -1,4 +1,4 @@
-"""The devices' side of FedDyn (Acar et al., 2021). The server's is `strategies.drift`."""
+"""The devices' side of FedDyn (Acar et al., 2021). The server's is `strategies.server_steps`."""
 
 from dataclasses import dataclass
 

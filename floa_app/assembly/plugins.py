@@ -1,0 +1,92 @@
+"""From a name, or a user's `module:name`, to the object."""
+
+import importlib
+import shutil
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from floa_app.assembly.options import bind, parse_options
+from floa_app.errors import InputError, blame, unknown
+from floa_app.settings.model import Settings
+
+Factory = Callable[..., Any]
+
+
+def find(kind: str, name: str, table: Mapping[str, Factory]) -> Factory:
+    if ":" not in name:
+        if name not in table:
+            raise unknown(kind, name, table)
+        return table[name]
+    module_name, _, attribute = name.partition(":")
+    with blame(f"cannot import the {kind} {name}"):
+        module = importlib.import_module(module_name.removesuffix(".py"))
+        if not hasattr(module, attribute):
+            raise unknown("name", attribute, [n for n in vars(module) if not n.startswith("_")])
+    return getattr(module, attribute)
+
+
+def create(
+    kind: str, name: str, factory: Factory, options: str, expected: type, **offered: Any
+) -> Any:
+    with blame(f"{kind} {name}"):
+        made = factory(**bind(factory, parse_options(options), offered))
+        if not isinstance(made, expected):
+            raise InputError(f"it gives a {type(made).__name__}, which is no {expected.__name__}")
+    return made
+
+
+def included_paths(include: str) -> list[Path]:
+    paths = [
+        Path(part.strip()).expanduser().absolute() for part in include.split(",") if part.strip()
+    ]
+    for path in paths:
+        if not path.exists():
+            raise InputError(f"include: {path} does not exist")
+    return paths
+
+
+def import_root(path: Path) -> Path:
+    """The folder from which a file or a package is imported; a plain folder is its own."""
+    return path.parent if path.is_file() or (path / "__init__.py").exists() else path
+
+
+def make_importable(folders: Iterable[Path]) -> None:
+    sys.path[:0] = [str(folder) for folder in folders if str(folder) not in sys.path]
+    importlib.invalidate_caches()
+
+
+def make_own_code_importable(include: str) -> None:
+    make_importable([*map(import_root, included_paths(include)), Path.cwd()])
+
+
+def own_modules(settings: Settings) -> list[str]:
+    """The top-level modules that the settings name."""
+    names = (
+        settings.task,
+        settings.model,
+        settings.trainer,
+        settings.attack,
+        settings.fault,
+        *settings.strategy.split("+"),
+    )
+    return [name.partition(":")[0].split(".")[0].strip() for name in names if ":" in name]
+
+
+def copy_included(settings: Settings, target: Path) -> bool:
+    """Copy what `include` names, and the working directory's modules that the settings name."""
+    modules = own_modules(settings)
+    nearby = [Path(module + suffix).absolute() for module in modules for suffix in (".py", "")]
+    sources = included_paths(settings.include) + [
+        p for p in nearby if p.is_file() or (p / "__init__.py").exists()
+    ]
+    for source in sources:
+        for file in [source] if source.is_file() else sorted(source.rglob("*.py")):
+            relative = file.relative_to(import_root(source))
+            if not any(part.startswith(".") for part in relative.parts) and not file.is_relative_to(
+                target
+            ):
+                (target / relative).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(file, target / relative)
+    return bool(sources)

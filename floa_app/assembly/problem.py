@@ -1,0 +1,138 @@
+"""The data, the model and the recipe, checked against each other."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from torch import nn
+
+from floa_app.assembly.plugins import Factory, create, find
+from floa_app.data.examples import Data, from_datasets
+from floa_app.data.loading import load_data, require_known
+from floa_app.errors import InputError, blame
+from floa_app.models import MODELS
+from floa_app.settings.model import Settings
+from floa_app.task import Task
+from floa_app.training.batches import Batch
+from floa_app.training.evaluation import Metrics
+from floa_app.training.network import Network, seeded
+from floa_app.training.recipe import Recipe
+from strategies.seeding import derive_seed
+
+
+@dataclass(frozen=True)
+class Problem:
+    data: Data
+    network: Network
+    recipe: Recipe
+    metrics: Metrics | None = None
+
+
+def check_names(settings: Settings) -> None:
+    """A misspelling should not wait for a download."""
+    if settings.task:
+        _task_factory(settings)
+        return
+    find("model", settings.model, MODELS)
+    require_known(settings.dataset)
+
+
+def load_problem(settings: Settings, device: torch.device) -> Problem:
+    check_names(settings)
+    if not settings.task:
+        return problem_for(settings, load_data(settings), device)
+    task = load_task(settings)
+    with blame(f"task {settings.task}"), seeded(0):
+        data = from_datasets(task.train, task.test)
+    return problem_for(settings, data, device, task)
+
+
+def _task_factory(settings: Settings) -> Factory:
+    if ":" not in settings.task:
+        raise InputError(f"task = {settings.task!r}: expected module:factory")
+    return find("task", settings.task, {})
+
+
+def load_task(settings: Settings, data: str = "") -> Task:
+    """`data` is a deployed party's own path."""
+    factory = _task_factory(settings)
+    with seeded(derive_seed(settings.seed, "task")):
+        return create(
+            "task",
+            settings.task,
+            factory,
+            settings.task_options,
+            Task,
+            seed=settings.seed,
+            data=data,
+        )
+
+
+def problem_for(
+    settings: Settings, data: Data, device: torch.device, task: Task | None = None
+) -> Problem:
+    subject = f"task {settings.task}" if task else f"model {settings.model}"
+    with seeded(derive_seed(settings.seed, "model")):
+        module = _task_module(task, subject) if task else _named_module(settings, data)
+    if settings.initial_model:
+        _load_weights(module, Path(settings.initial_model))
+    if settings.augment and data.sample(1)[0].ndim != 4:
+        raise InputError("augment needs images of shape (channels, height, width)")
+    recipe = Recipe(
+        settings.local_steps,
+        settings.local_epochs,
+        settings.batch_size,
+        settings.learning_rate,
+        settings.learning_rate_decay,
+        settings.weight_decay,
+        settings.clip_norm,
+        settings.augment,
+        task.loss if task else None,
+        task.optimizer if task else None,
+    )
+    with blame(subject), seeded(0, device):
+        network = Network(module.to(device, torch.float32))
+        problem = Problem(data.to(device), network, recipe, task.metrics if task else None)
+        _try_one_batch(problem)
+    return problem
+
+
+def _named_module(settings: Settings, data: Data) -> nn.Module:
+    return create(
+        "model",
+        settings.model,
+        find("model", settings.model, MODELS),
+        settings.model_options,
+        nn.Module,
+        input_shape=tuple(data.sample(1)[0].shape[1:]),
+        num_classes=data.num_outputs,
+        hidden_size=settings.hidden_size,
+    )
+
+
+def _task_module(task: Task, subject: str) -> nn.Module:
+    with blame(subject):
+        return task.model if isinstance(task.model, nn.Module) else task.model()
+
+
+def _load_weights(module: nn.Module, path: Path) -> None:
+    path = path / "model.safetensors" if path.is_dir() else path
+    with blame(f"initial-model {path}"):
+        state = safetensors.torch.load_file(path)
+        module.load_state_dict(state)
+        if not all(parameter.isfinite().all() for parameter in module.parameters()):
+            raise InputError("it holds NaN or infinity")
+
+
+def _try_one_batch(problem: Problem) -> None:
+    """So that a model that does not fit the data fails here, and not on every device."""
+    inputs, targets = problem.data.sample(2)
+    model, classes = problem.network.initial, len(problem.data.classes)
+    with torch.no_grad():
+        outputs = problem.network.predict(model, inputs)
+    if problem.recipe.loss is None and classes and outputs.shape[-1] < classes:
+        raise InputError(f"the model has {outputs.shape[-1]} outputs for {classes} classes")
+    batch = Batch(inputs[None], targets[None], model.weights.new_ones(1, len(targets)))
+    buffers = {name: buffer.clone() for name, buffer in model.buffers.items()}
+    problem.network.gradients(model.weights[None], buffers, batch, problem.recipe)

@@ -1,0 +1,94 @@
+"""Everything that a simulated run is made of. Needs only PyTorch and NumPy."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import attacks
+from floa_app.data.examples import Data
+from floa_app.data.split import Split
+from floa_app.errors import blame
+from floa_app.parties.threats import Threat, Threats
+from floa_app.training.batches import Job
+from floa_app.training.evaluation import Metrics
+from floa_app.training.learner import Learner
+from floa_app.training.network import seeded
+from floa_app.training.state import MemoryStore
+from strategies.aggregator import Aggregator
+from strategies.protocol.global_model import GlobalModel
+from strategies.rules import Rule
+from strategies.seeding import derive_seed, generator
+from strategies.server_steps import DriftCorrection
+
+
+@dataclass(frozen=True)
+class Experiment:
+    seed: int
+    data: Data
+    split: Split
+    learner: Learner
+    make_rule: Callable[[], Rule]
+    threats: Threats
+    fraction_train: float = 1.0
+    server_learning_rate: float = 1.0
+    upload: str = "float32"
+    metrics: Metrics | None = None
+    quorum: int = 1
+    observe: bool = False
+    auditors: int = 1
+    liars: int = 0
+
+    @property
+    def roots(self) -> list[np.ndarray]:
+        """Each auditor's rows."""
+        return [self.split.root[k :: self.auditors] for k in range(self.auditors)]
+
+    @property
+    def initial_model(self) -> GlobalModel:
+        return self.learner.network.initial
+
+    @property
+    def device(self) -> torch.device:
+        return self.initial_model.weights.device
+
+    @cached_property
+    def _brightest(self) -> float:
+        with seeded(0):
+            return float(self.data.sample(256)[0].max())
+
+    def make_aggregator(self) -> Aggregator:
+        drift = (
+            DriftCorrection(len(self.split.devices))
+            if self.learner.trainer.corrects_drift
+            else None
+        )
+        return Aggregator(
+            self.make_rule(), self.server_learning_rate, self.seed, drift, self.quorum, self.observe
+        )
+
+    def attack_context(
+        self, threat: Threat, model: GlobalModel, round_: int, device: int
+    ) -> attacks.Context:
+        def clean_update() -> Tensor:
+            job = Job(self.split.devices[device], derive_seed(self.seed, "clean", round_, device))
+            return self.learner.train(model, round_, [job], MemoryStore())[0].update
+
+        return attacks.Context(
+            generator(self.seed, threat.stream, round_, device, device=self.device),
+            model.weights,
+            round_,
+            device,
+            threat.members,
+            len(self.data.classes),
+            self._brightest,
+            clean_update,
+        )
+
+    def check_attacks(self) -> None:
+        for threat in self.threats.all:
+            with blame(f"attack {threat.name}"):
+                threat.attack.check(self.attack_context(threat, self.initial_model, 0, 0))

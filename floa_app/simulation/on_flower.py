@@ -1,0 +1,54 @@
+"""Run on Flower from the command line, with workers that suit the hardware."""
+
+import time
+
+from floa_app.errors import InputError, RunError
+from floa_app.settings.model import Scalar, Settings
+from floa_app.simulation.launcher import private_superlink
+
+
+def run_on_flower(settings: Settings) -> None:
+    if settings.num_supernodes == 1:
+        raise InputError("num-supernodes must be at least 2: the auditor, and one for the devices")
+    with private_superlink(settings.ray_address) as superlink:
+        # Imported and checked while the SuperLink starts.
+        from floa_app.runs.display import Display
+        from floa_app.runs.summary import summarise
+        from floa_app.simulation import starting
+
+        checked = starting.prepare(settings, Display())
+        settings, folder = checked.settings, checked.folder
+        del checked
+        began = time.time()
+        config = settings.changed(output_dir=str(folder.path)).as_config()
+        superlink.run(config, _federation(settings))
+    summary = folder.path / "summary.json"
+    if not summary.exists() or summary.stat().st_mtime < began:
+        cause = "Flower ended before the run did; its log above has the cause"
+        if not summary.exists():
+            folder.write_summary(summarise([], 0, cause))
+        raise RunError(cause)
+    if error := folder.read_json("summary.json")["error"]:
+        raise RunError(error)
+
+
+def _federation(settings: Settings) -> dict[str, Scalar]:
+    import joblib
+    import torch
+
+    from floa_app.simulation.cluster import Machine, machines_at, plan_workers
+    from strategies.sampling import round_size
+
+    here = Machine(joblib.cpu_count(), torch.cuda.device_count())
+    machines = machines_at(settings.ray_address) if settings.ray_address else [here]
+    if settings.accelerator == "cpu":
+        machines = [Machine(machine.cpus) for machine in machines]
+    count = round_size(settings.num_devices, settings.fraction_train)
+    plan = plan_workers(machines, min(count, (settings.num_supernodes or count + 1) - 1))
+    return {
+        "num-supernodes": settings.num_supernodes or min(plan.workers, count) + 1,
+        "client-resources-num-cpus": plan.cpus_each,
+        "client-resources-num-gpus": float(plan.gpus_each),
+        # Ray refuses these for a cluster that already runs.
+        **({} if settings.ray_address else {"init-args-num-cpus": here.cpus}),
+    }

@@ -1,0 +1,1 @@
+"""The exchange between the server and its auditors. Needs no flwr."""

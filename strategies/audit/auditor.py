@@ -1,0 +1,56 @@
+"""The auditor's half of a round (Algorithm 1, lines 11 to 15)."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+
+from strategies.audit.messages import Answer, AuditRequest
+from strategies.protocol.admission import admit_all
+from strategies.protocol.buffers import Buffers, plausible_buffers
+from strategies.protocol.global_model import GlobalModel
+from strategies.protocol.packets import Packet, RefusedError
+from strategies.rules import Context, RootData, Rule
+from strategies.seeding import generator
+
+
+class Root(RootData, Protocol):
+    def buffers(self) -> Buffers:
+        """The model's buffers after the training that `update` does."""
+
+
+def answer_audit(
+    packet: Packet,
+    rule: Rule,
+    root_for: Callable[[GlobalModel, int], Root],
+    seed: int = 0,
+    device: torch.device | str = "cpu",
+) -> Packet:
+    """Decode the bytes that the server admitted, and judge them with the auditor's own rule."""
+    request = AuditRequest.unpack(packet)
+    own = rule.name
+    if request.rule != own:
+        raise RefusedError(f"the server expects the rule {request.rule}; the auditor runs {own}")
+    model = request.model.to(device)
+    admitted, refused = admit_all(request.uploads, model)
+    if refused:
+        raise RefusedError(f"the request holds updates that fail admission: {refused}")
+    offered = [upload.buffers for upload in admitted.values()]
+    devices = list(admitted)
+    # Each decoded update is dropped once it is copied, so only one matrix is ever held.
+    updates = model.weights.new_empty(len(devices), model.layout.size)
+    for row, device_id in zip(updates, devices, strict=True):
+        row.copy_(admitted.pop(device_id).update)
+
+    root = root_for(model, request.round)
+    draws = generator(seed, "rule", request.round)
+    context = Context(devices, request.round, model.weights, model.layout, draws, root)
+    outcome = rule(updates, context) if rule.returns_step else None
+    verdict = outcome.verdict if outcome else rule.judge(updates, context)
+    verdict.check(len(devices))
+    own_buffers = root.buffers() if model.buffers else {}
+    passes = plausible_buffers(own_buffers, offered, verdict.scores > 0)
+    step = outcome.step if outcome else None
+    return request.pack_answer(
+        Answer(verdict, passes, step, None if verdict.scores.any() else own_buffers)
+    )

@@ -1,0 +1,117 @@
+"""The server's request to the auditor, and the verdict that comes back.
+
+Readers ignore header keys that they do not know, which is where a deployment adds its signatures.
+"""
+
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from strategies.protocol.global_model import GlobalModel
+from strategies.protocol.packets import (
+    PROTOCOL_VERSION,
+    Failure,
+    Packet,
+    RefusedError,
+    Reply,
+    bundle,
+    prefixed,
+    printable,
+    unbundle,
+    under,
+)
+from strategies.rules import Verdict
+
+
+@dataclass(frozen=True)
+class Answer:
+    verdict: Verdict
+    buffers_pass: Sequence[bool]
+    step: Tensor | None = None
+    """Only from baselines whose step is no weighted mean of the updates."""
+    buffers: Mapping[str, Tensor] | None = None
+    """The auditor's own, with a step that no device has a part in."""
+
+
+@dataclass(frozen=True)
+class AuditRequest:
+    round: int
+    rule: str
+    model: GlobalModel
+    uploads: Mapping[int, Reply]
+    nonce: str = field(default_factory=lambda: secrets.token_hex(16))
+
+    def pack(self) -> Packet:
+        model, uploads = self.model.pack(), bundle(self.uploads)
+        header = {
+            "version": PROTOCOL_VERSION,
+            "round": self.round,
+            "committed": self.round - 1,
+            "rule": self.rule,
+            "nonce": self.nonce,
+        }
+        return Packet(
+            {**header, **model.header, **uploads.header}, {**model.tensors, **uploads.tensors}
+        )
+
+    @classmethod
+    def unpack(cls, packet: Packet) -> "AuditRequest":
+        packet.check_version()
+        header = packet.header
+        model = GlobalModel.unpack(packet)
+        return cls(header["round"], header["rule"], model, unbundle(packet), header["nonce"])
+
+    def pack_answer(self, answer: Answer) -> Packet:
+        header = {
+            "version": PROTOCOL_VERSION,
+            **self._identity(),
+            "scores": answer.verdict.scores.tolist(),
+            "scales": answer.verdict.scales.tolist(),
+            "reasons": list(answer.verdict.reasons),
+            "buffers-pass": list(answer.buffers_pass),
+        }
+        if answer.step is None:
+            return Packet(header)
+        return Packet(header, {"step": answer.step, **prefixed("buffer", answer.buffers or {})})
+
+    def read_answer(self, reply: Reply, with_step: bool = False) -> Answer:
+        """Raise `RefusedError` unless the reply is a well-formed verdict on this very request."""
+        if isinstance(reply, Failure):
+            raise RefusedError(reply.reason)
+        reply.check_version()
+        header = reply.header
+        for key, value in self._identity().items():
+            if header.get(key) != value:
+                raise RefusedError(f"the verdict answers another request: wrong {key}")
+        answer = read_verdict(header, len(self.uploads))
+        if not with_step:
+            return answer
+        step, buffers = reply.tensors.get("step"), under("buffer", reply.tensors)
+        if step is None or step.shape != self.model.weights.shape:
+            raise RefusedError("the verdict lacks a step of the model's shape")
+        if buffers and {n: b.shape for n, b in buffers.items()} != {
+            n: b.shape for n, b in self.model.buffers.items()
+        }:
+            raise RefusedError("the verdict's buffers are not the model's")
+        return replace(answer, step=step.float(), buffers=buffers)
+
+    def _identity(self) -> dict[str, object]:
+        return {"round": self.round, "nonce": self.nonce, "devices": sorted(self.uploads)}
+
+
+def read_verdict(header: Mapping[str, Any], count: int) -> Answer:
+    try:
+        verdict = Verdict(
+            torch.tensor(header["scores"], dtype=torch.float64),
+            torch.tensor(header["scales"], dtype=torch.float64),
+            [printable(reason) for reason in header["reasons"]],
+        )
+        verdict.check(count)
+        passes = zip(range(count), header["buffers-pass"], strict=True)
+        return Answer(verdict, [value is True for _, value in passes])
+    except (KeyError, TypeError, ValueError, OverflowError, RuntimeError) as error:
+        raise RefusedError(f"the verdict is malformed: {error}") from error

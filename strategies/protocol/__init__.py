@@ -1,0 +1,1 @@
+"""What the parties send each other, and how it is checked. Needs no flwr."""

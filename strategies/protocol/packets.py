@@ -1,0 +1,93 @@
+"""What the parties send each other, independent of the transport."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+PROTOCOL_VERSION = 1
+_LONGEST_REASON = 300
+
+
+class RefusedError(ValueError):
+    """A message cannot be used. The text is the reason that goes into the audit log."""
+
+
+@dataclass(frozen=True)
+class Packet:
+    """A header that JSON can hold, and named tensors."""
+
+    header: Mapping[str, Any] = field(default_factory=dict)
+    tensors: Mapping[str, Tensor] = field(default_factory=dict)
+
+    @property
+    def size(self) -> int:
+        """Bytes of header, names and tensors: all that is sent but the transport's framing."""
+        tensors = sum(len(name) + tensor.nbytes for name, tensor in self.tensors.items())
+        return len(json.dumps(self.header)) + tensors
+
+    def check_version(self) -> None:
+        version = self.header.get("version", PROTOCOL_VERSION)
+        if version != PROTOCOL_VERSION:
+            raise RefusedError(f"protocol version {version!r}, expected {PROTOCOL_VERSION}")
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Stands in for a packet that did not come, or cannot be read."""
+
+    reason: str
+
+
+Reply = Packet | Failure
+
+
+def printable(text: object) -> str:
+    """Text from another party, cut short and without control characters."""
+    return "".join(c if c.isprintable() else " " for c in str(text)[:_LONGEST_REASON])
+
+
+def canonical(content: Mapping[str, Any]) -> bytes:
+    """The one spelling of a header or a line that is hashed and signed."""
+    return json.dumps(content, sort_keys=True, separators=(",", ":")).encode()
+
+
+def prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {f"{prefix}/{name}": tensor for name, tensor in tensors.items()}
+
+
+def under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The inverse of `prefixed`."""
+    start = f"{prefix}/"
+    return {name[len(start) :]: t for name, t in tensors.items() if name.startswith(start)}
+
+
+def bundle(replies: Mapping[int, Reply]) -> Packet:
+    """Several devices' replies in one packet, which shares their tensors."""
+    parts: dict[str, Any] = {}
+    tensors: dict[str, Tensor] = {}
+    for device, reply in replies.items():
+        if isinstance(reply, Failure):
+            parts[str(device)] = reply.reason
+        else:
+            parts[str(device)] = reply.header
+            tensors |= prefixed(str(device), reply.tensors)
+    return Packet({"parts": parts}, tensors)
+
+
+def unbundle(packet: Packet) -> dict[int, Reply]:
+    """The inverse of `bundle`."""
+    parts = packet.header.get("parts")
+    if not isinstance(parts, dict) or not all(key.isdecimal() and len(key) < 21 for key in parts):
+        raise RefusedError("the message does not list its devices")
+    grouped: dict[str, dict[str, Tensor]] = {key: {} for key in parts}
+    for path, tensor in packet.tensors.items():
+        key, _, name = path.partition("/")
+        if key in grouped:
+            grouped[key][name] = tensor
+    return {
+        int(key): Packet(part, grouped[key]) if isinstance(part, dict) else Failure(printable(part))
+        for key, part in parts.items()
+    }

@@ -1,0 +1,1 @@
+"""Arithmetic that the rules share, and its fast kernels."""

@@ -1,0 +1,44 @@
+"""Fast versions of the costly steps: compiled for the CPU, and in tensor operations for CUDA."""
+
+import torch
+from torch import Tensor
+
+from strategies.rules.numerics.kernels import tensor
+
+COMPILE_FROM = 1 << 17
+"""Below this many values, loading numba would cost a run more than it saves."""
+
+
+def _worth_compiling(updates: Tensor) -> bool:
+    return updates.is_cpu and updates.dtype == torch.float32 and updates.numel() >= COMPILE_FROM
+
+
+def masked_sums(updates: Tensor, root_update: Tensor, keep: int) -> Tensor:
+    """For each update u and the mask M of its `keep` most important coordinates:
+
+    ⟨u ⊙ M, root update⟩, ‖u ⊙ M‖² and ‖u‖², as a `(3, n)` float64 tensor.
+    """
+    updates, root_update = updates.detach(), root_update.detach()
+    if _worth_compiling(updates) and root_update.dtype == torch.float32:
+        from strategies.rules.numerics.kernels import audit
+
+        return audit.masked_sums(updates, root_update, keep)
+    return tensor.masked_sums(updates, root_update, keep)
+
+
+def rank_means(updates: Tensor, first: int, last: int) -> Tensor:
+    """Each column's mean of its sorted values from rank `first` to rank `last`, counted from 0."""
+    if _worth_compiling(updates):
+        from strategies.rules.numerics.kernels import columns
+
+        return columns.rank_means(updates.detach(), first, last)
+    return tensor.rank_means(updates, first, last)
+
+
+def gram(updates: Tensor) -> Tensor:
+    """The `(n, n)` float64 inner products of the rows."""
+    if _worth_compiling(updates):
+        from strategies.rules.numerics.kernels import columns
+
+        return columns.gram(updates.detach())
+    return tensor.gram(updates)
