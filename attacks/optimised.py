@@ -28,7 +28,7 @@ class Optimised(Attack):
     trials: int = 3
 
     def __post_init__(self) -> None:
-        require(self.trials >= 1, "trials must be at least 1")
+        require(1 <= self.trials <= 1_000_000, "trials must be from 1 to 1,000,000")
         self._choice = _FIRST_CHOICE
         self._memory: Mapping[str, Tensor] = {}
 

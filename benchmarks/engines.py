@@ -23,12 +23,12 @@ from benchmarks.handmade import play
 from benchmarks.reference import YARDSTICK, Config
 from benchmarks.timing import compare, seconds
 from floa_app.assembly.experiment import assemble
-from floa_app.parties.device import Node
 from floa_app.parties.experiment import Experiment
 from floa_app.processes import search_path
 from floa_app.runs.display import Display
 from floa_app.settings.model import validate
 from floa_app.simulation.launcher import private_superlink
+from floa_app.simulation.local_engine import InProcess
 from floa_app.simulation.starting import prepare, run_locally
 from strategies.sampling import select_devices
 
@@ -131,7 +131,7 @@ def _write_hub_copy(experiment: Experiment, folder: Path) -> None:
     from PIL import Image
 
     features = datasets.Features({"image": datasets.Image(), "label": datasets.ClassLabel(10)})
-    parts: dict[str, Any] = {"train": experiment.data.train, "test": experiment.data.test}
+    parts: dict[str, Any] = {"collect": experiment.data.train, "test": experiment.data.test}
     for name, part in parts.items():
         columns = {
             "image": [Image.fromarray(i[0]) for i in part.inputs.numpy()],
@@ -143,10 +143,10 @@ def _write_hub_copy(experiment: Experiment, folder: Path) -> None:
 
 def cone(data: Config, scratch: Path) -> None:
     """The auditor's time against that of the round's devices together."""
-    spent = {"train": 0.0, "audit": 0.0}
+    spent = {"collect": 0.0, "audit": 0.0}
 
     def timed(name: str) -> Any:
-        work = getattr(Node, name)
+        work = getattr(InProcess, name)
 
         def measured(*arguments: Any) -> Any:
             started = time.perf_counter()
@@ -154,18 +154,18 @@ def cone(data: Config, scratch: Path) -> None:
             spent[name] += time.perf_counter() - started
             return result
 
-        return patch.object(Node, name, measured)
+        return patch.object(InProcess, name, measured)
 
     experiment = assemble(validate(PLAIN | data | {"strategy": "fl-oa-cone"}))
     list(play(experiment, 2))
-    with timed("train"), timed("audit"):
+    with timed("collect"), timed("audit"):
         list(play(experiment, 50))
     audit = spent["audit"] / 50
-    compare("the auditor's round", audit, "the devices', batched", spent["train"] / 50)
-    spent["train"], experiment.learner.group_size = 0.0, 1
-    with timed("train"):
+    compare("the auditor's round", audit, "the devices', batched", spent["collect"] / 50)
+    spent["collect"], experiment.learner.group_size = 0.0, 1
+    with timed("collect"):
         list(play(experiment, 50))
-    compare("the auditor's round", audit, "the devices', each alone", spent["train"] / 50)
+    compare("the auditor's round", audit, "the devices', each alone", spent["collect"] / 50)
 
 
 def memory(data: Config, scratch: Path) -> None:

@@ -23,7 +23,7 @@ from floa_app.data.examples import Data
 from floa_app.data.folders import read_folder
 from floa_app.data.images import standardised
 from floa_app.data.split import SplitPlan
-from floa_app.parties.device import Node, train_request
+from floa_app.parties.device import Devices
 from floa_app.runs import measures
 from floa_app.training.recipe import Recipe
 from floa_app.training.state import MemoryStore
@@ -47,10 +47,9 @@ def time_audit(device: torch.device) -> None:
 def time_training(data: Data, model: str, trainer: str) -> None:
     """20 devices' five steps, against the usual eager loop over one module."""
     experiment = make_experiment(data, model, SplitPlan(20), trainer=TRAINERS[trainer]())
-    node, start = Node(experiment, MemoryStore()), experiment.initial_model
-    request = train_request(1, start, range(20))
+    devices, start = Devices(experiment, MemoryStore()), experiment.initial_model
     torch.cuda.reset_peak_memory_stats()
-    ours = seconds(lambda: node.train(request), warm_ups=2)
+    ours = seconds(lambda: devices.train(1, start, range(20)), warm_ups=2)
     peak = torch.cuda.max_memory_allocated() / 2**30
     module = copy.deepcopy(experiment.learner.network.module).train()
     optimizer = torch.optim.SGD(module.parameters(), lr=0.1)

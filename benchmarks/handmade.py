@@ -12,8 +12,9 @@ from floa_app.data.split import SplitPlan
 from floa_app.models import MODELS
 from floa_app.parties.experiment import Experiment
 from floa_app.parties.threats import Threat, Threats
+from floa_app.runs.rounds import rounds
 from floa_app.simulation.detector_training import train_detector
-from floa_app.simulation.local_engine import LocalEngine
+from floa_app.simulation.local_engine import local_engine
 from floa_app.training.learner import Learner
 from floa_app.training.network import Network, seeded
 from floa_app.training.recipe import Recipe
@@ -66,10 +67,5 @@ def make_experiment(
     return experiment
 
 
-def play(experiment: Experiment, rounds: int) -> Iterator[tuple[int, RoundResult]]:
-    engine, model = LocalEngine(experiment, MemoryStore()), experiment.initial_model
-    for round_ in range(1, rounds + 1):
-        result = engine.play(round_, model)
-        engine.store.prune(round_)
-        model = result.model
-        yield round_, result
+def play(experiment: Experiment, count: int) -> Iterator[tuple[int, RoundResult]]:
+    return rounds(local_engine(experiment, MemoryStore()), experiment.initial_model, count)

@@ -6,11 +6,15 @@ from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
 from floa_app.errors import RunError
-from floa_app.parties.device import Node
-from floa_app.simulation.workspace import Workspace, open_node
+from floa_app.parties import auditor
+from floa_app.parties.device import Devices
+from floa_app.parties.experiment import Experiment
+from floa_app.simulation.workspace import Workspace, open_experiment
+from floa_app.training.state import StateStore
 from strategies.flower import wire
 from strategies.flower.auditor_app import serve_role
-from strategies.protocol.packets import Packet
+from strategies.protocol.global_model import GlobalModel
+from strategies.protocol.packets import Packet, bundle
 
 app = ClientApp()
 serve_role(app)
@@ -18,26 +22,29 @@ serve_role(app)
 
 @app.query("prepare")
 def prepare(message: Message, context: Context) -> Message:
-    _node(wire.from_content(message.content), context)
+    _open(wire.from_content(message.content), context)
     return Message(wire.to_content(Packet()), reply_to=message)
 
 
 @app.train()
 def train(message: Message, context: Context) -> Message:
     request = wire.from_content(message.content)
-    return Message(wire.to_content(_node(request, context).train(request)), reply_to=message)
+    experiment, store = _open(request, context)
+    model = GlobalModel.of(request.tensors, experiment.initial_model.buffers)
+    header = request.header
+    replies = Devices(experiment, store).train(header["round"], model, header["devices"])
+    return Message(wire.to_content(bundle(replies)), reply_to=message)
 
 
 @app.query("audit")
 def audit(message: Message, context: Context) -> Message:
     request = wire.from_content(message.content)
-    return Message(
-        wire.to_content(_node(request, context).audit(request, request.header["auditor"])),
-        reply_to=message,
-    )
+    answer = auditor.audit(*_open(request, context), request, request.header["auditor"])
+    return Message(wire.to_content(answer), reply_to=message)
 
 
-def _node(request: Packet, context: Context) -> Node:
+def _open(request: Packet, context: Context) -> tuple[Experiment, StateStore]:
     if "num-partitions" not in context.node_config:
         raise RunError("this node is not part of a simulation")
-    return open_node(Workspace(Path(request.header["workspace"])))
+    workspace = Workspace(Path(request.header["workspace"]))
+    return open_experiment(workspace), workspace.store()

@@ -3,14 +3,14 @@
 import os
 import socket
 import subprocess
+import sys
 import sysconfig
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
-import psutil
-
+from floa_app import guardian
 from floa_app.errors import RunError
 
 
@@ -24,28 +24,31 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
+def is_listening(port: int) -> bool:
+    with suppress(OSError), socket.create_connection(("127.0.0.1", port), timeout=1):
+        return True
+    return False
+
+
 @contextmanager
 def running(
-    command: Sequence[str], environment: Mapping[str, str], log: Path | None = None
+    command: Sequence[str], environment: Mapping[str, str], log: Path | int | None = None
 ) -> Iterator[subprocess.Popen[bytes]]:
-    with log.open("ab") if log else nullcontext() as output:
-        process = subprocess.Popen(command, env=environment, stdout=output, stderr=output)
-    try:
-        yield process
-    finally:
-        end_tree(process)
-
-
-def end_tree(process: subprocess.Popen[bytes]) -> None:
-    if process.poll() is None:
-        family = [
-            psutil.Process(process.pid),
-            *psutil.Process(process.pid).children(recursive=True),
-        ]
-        for member in family:
-            with suppress(psutil.NoSuchProcess):
-                member.kill()
-    process.wait()
+    """The command and its children end with the block, or with this process if it is killed."""
+    with log.open("ab") if isinstance(log, Path) else nullcontext(log) as output:
+        process = subprocess.Popen(
+            [sys.executable, "-P", guardian.__file__, *command],
+            env=environment,
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output if isinstance(log, Path) else None,
+            start_new_session=True,
+        )
+    with process:
+        try:
+            yield process
+        finally:
+            (guardian.end_tree if process.poll() is None else guardian.end_group)(process.pid)
 
 
 def wait_for_port(
@@ -53,7 +56,7 @@ def wait_for_port(
 ) -> None:
     deadline = time.monotonic() + timeout
     while process.poll() is None and time.monotonic() < deadline:
-        with suppress(OSError), socket.create_connection(("127.0.0.1", port), timeout=1):
+        if is_listening(port):
             return
         time.sleep(0.05)
     ending = "\n".join(log.read_text(errors="replace").splitlines()[-5:])

@@ -1,10 +1,12 @@
 """What became of a round, and of each device in it."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from strategies.protocol.global_model import GlobalModel
+from strategies.protocol.updates import Admitted
+from strategies.rules import Verdict
 
 
 @dataclass(frozen=True)
@@ -21,11 +23,11 @@ class DeviceRecord:
 @dataclass
 class RoundResult:
     model: GlobalModel
-    records: list[DeviceRecord] = field(default_factory=list)
+    by_device: dict[int, DeviceRecord] = field(default_factory=dict)
     skipped: str = ""
     """Why the model stayed as it was, if it did."""
     observed: bool = False
-    """Whether the updates were averaged, whatever their scores."""
+    """Whether the updates are averaged, whatever their scores."""
     admitted: int = 0
     divergence: float | None = None
     device_bytes: int = 0
@@ -35,4 +37,41 @@ class RoundResult:
     """For each auditor why its reply was of no use, or ""."""
     pulls: Mapping[int, Sequence[float | None]] = field(default_factory=dict)
     """With several auditors: by device, the normalised score × scale that each gave it."""
-    signed_verdicts: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    verdicts: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """The headers of the auditors' replies that counted, by name."""
+    warnings: Sequence[str] = ()
+
+    @classmethod
+    def before_audit(cls, model: GlobalModel, updates: Admitted, observed: bool) -> "RoundResult":
+        reasons = {**dict.fromkeys(updates.devices, ""), **updates.refused}
+        records = {
+            device: DeviceRecord(device, reason=reasons[device]) for device in sorted(reasons)
+        }
+        size = updates.bytes_received
+        return cls(model, records, observed=observed, admitted=len(updates), device_bytes=size)
+
+    @property
+    def records(self) -> list[DeviceRecord]:
+        """One for each selected device, sorted by id."""
+        return list(self.by_device.values())
+
+    def record(self, devices: Sequence[int], verdict: Verdict) -> None:
+        numbers = verdict.weights.tolist(), verdict.scores.tolist(), verdict.scales.tolist()
+        for row in zip(devices, *numbers, verdict.reasons, strict=True):
+            self.by_device[row[0]] = DeviceRecord(*row)
+
+    def remark(self, devices: Iterable[int], reason: str) -> None:
+        """Give this reason to those of the devices that have none yet."""
+        for record in map(self.by_device.__getitem__, devices):
+            self.by_device[record.device] = replace(record, reason=record.reason or reason)
+
+    def explain_unjudged(self, reason: str) -> None:
+        self.remark([record.device for record in self.records if record.score is None], reason)
+
+    def weigh_equally(self, devices: Sequence[int]) -> None:
+        for device in devices:
+            self.by_device[device] = replace(self.by_device[device], weight=1 / len(devices))
+
+    def skip(self, cause: str) -> None:
+        self.skipped = cause
+        self.explain_unjudged(cause)

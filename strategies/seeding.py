@@ -1,6 +1,7 @@
 """Random streams that depend only on what they are for, never on the order of work."""
 
 import hashlib
+import secrets
 
 import torch
 
@@ -13,3 +14,8 @@ def derive_seed(*key: int | str) -> int:
 
 def generator(*key: int | str, device: torch.device | str = "cpu") -> torch.Generator:
     return torch.Generator(device).manual_seed(derive_seed(*key))
+
+
+def secret_seed() -> int:
+    """In place of a seed that others know, for draws that they must not foresee."""
+    return secrets.randbits(256)

@@ -1,21 +1,43 @@
-"""The server's side of FedDyn (Acar et al., 2021)."""
+"""What the server does to the rule's step before it moves the model."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from torch import Tensor
 
+State = Mapping[str, Tensor]
 
-@dataclass
+
+class ServerStep(Protocol):
+    def __call__(self, step: Tensor, trusted: int, state: State) -> tuple[Tensor, State]:
+        """The new step and this transform's new state, under names that no other uses.
+
+        `trusted` is how many updates have a part in the step. `state` is not to be changed,
+        since a round that is skipped leaves it as it was.
+        """
+
+
+def apply_steps(
+    steps: Sequence[ServerStep], step: Tensor, trusted: int, state: State
+) -> tuple[Tensor, State]:
+    for transform in steps:
+        step, own = transform(step, trusted, state)
+        state = {**state, **own}
+    return step, state
+
+
+@dataclass(frozen=True)
 class DriftCorrection:
-    """Adds to each step the sum of all updates so far, over the number of devices.
+    """FedDyn's (Acar et al., 2021): add the sum of all updates so far, over the number of devices.
 
     That is the paper's −h/α, with the rule's step in place of the devices' mean update.
     """
 
     num_devices: int
-    total: Tensor | None = None
 
-    def correct(self, step: Tensor, participants: int) -> Tensor:
-        share = step * (participants / self.num_devices)
-        self.total = share if self.total is None else self.total.to(step) + share
-        return step + self.total
+    def __call__(self, step: Tensor, trusted: int, state: State) -> tuple[Tensor, State]:
+        total = step * (trusted / self.num_devices)
+        if "drift" in state:
+            total += state["drift"].to(step)
+        return step + total, {"drift": total}

@@ -127,6 +127,21 @@ def sweep(tmp_path, monkeypatch):
     return run
 
 
+@pytest.fixture(scope="session")
+def link_state(tmp_path_factory):
+    from link import sql_state
+
+    return sql_state(tmp_path_factory.mktemp("link") / "state.db")
+
+
+@pytest.fixture
+def make_link(link_state, monkeypatch):
+    """Each new link starts empty, and ends the one before."""
+    from link import Link
+
+    return lambda *door: Link(link_state, monkeypatch, *door)
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]

@@ -12,11 +12,11 @@ import httpx
 import psutil
 import pytest
 from conftest import PROJECT, Finished, free_port
+from federation import configure, refusals
 from test_resume import rehash, verify
 from test_trust import deploy
 
 from floa_app.deploy import keys
-from floa_app.deploy.party import Party
 
 pytestmark = pytest.mark.deployment
 
@@ -26,6 +26,12 @@ def wait_until(condition, what, timeout=400):
     while not condition():
         assert time.monotonic() < deadline, f"timed out waiting until {what}"
         time.sleep(0.2)
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 class Federation:
@@ -38,14 +44,10 @@ class Federation:
         assert created.exit_code == 0, created.output
         self.run = Finished(0, "", folder / "server/run")
 
-    def configure(self, name, **changes):
-        party = Party(self.folder / name)
-        party.write_config(party.config.model_copy(update=changes))
-
     def start(self, *names):
         for name in names:
             if name not in self.running:
-                self.configure(name, port=free_port())
+                configure(self.folder / name, port=free_port())
             with (self.folder / f"{name}.log").open("ab") as log:
                 start = [self.folder / name / "start.sh"]
                 self.running[name] = subprocess.Popen(
@@ -53,14 +55,9 @@ class Federation:
                 )
 
     def kill(self, *names):
+        """Only `start.sh` itself, and without warning."""
         for process in (self.running[name] for name in names):
-            with suppress(psutil.NoSuchProcess):
-                for member in [
-                    psutil.Process(process.pid),
-                    *psutil.Process(process.pid).children(recursive=True),
-                ]:
-                    with suppress(psutil.NoSuchProcess):
-                        member.kill()
+            process.kill()
             process.wait()
 
     def log(self, name):
@@ -68,13 +65,6 @@ class Federation:
 
     def wait_for(self, name, text, times=1):
         wait_until(lambda: self.log(name).count(text) >= times, f"{name} logs {text!r}")
-
-    def reasons(self, round_):
-        return {
-            line["device"]: line["reason"]
-            for line in self.run.lines("audit")
-            if line["round"] == round_ and line["score"] is None
-        }
 
 
 @pytest.fixture
@@ -111,27 +101,16 @@ def test_the_guides_commands_train_a_model(sandbox, tmp_path):
         assert finding in verify(run.folder)[1]
 
 
-def test_strangers_impostors_and_unapproved_code_are_refused(federation):
-    f = federation(
-        "num-devices=5",
-        "num-auditors=3",
-        "num-server-rounds=2",
-        "evaluate-every=2",
-        "round-timeout=150",
-    )
-    f.configure("server", data="")
-    f.configure("device-2", attack="sign-flip")
-    f.configure("device-3", role="auditor")
-    (f.folder / "device-4/approved-apps.txt").write_text("0" * 64)
+def test_strangers_unapproved_code_second_starts_and_a_killed_server(federation, sandbox):
+    f = federation("num-devices=2", "num-server-rounds=2", "strategy=fedavg", "trainer=fl-oa")
+    (f.folder / "device-1/approved-apps.txt").write_text("0" * 64)
     shutil.copytree(
         f.folder / "device-0", f.folder / "stranger", ignore=shutil.ignore_patterns("node.key")
     )
     keys.new_node_key(f.folder / "stranger/node.key")
-    (f.folder / "auditor-2/signing.key").unlink()
-    keys.new_signing_key(f.folder / "auditor-2/signing.key")
     f.start("server")
     f.wait_for("server", "Successfully started run")
-    f.start("stranger", *(f"auditor-{k}" for k in range(3)), *(f"device-{k}" for k in range(5)))
+    f.start("stranger", "auditor-0", "device-0", "device-1")
 
     with httpx.Client(
         verify=ssl.create_default_context(cafile=f.folder / "server/ca.crt"), trust_env=False
@@ -153,60 +132,36 @@ def test_strangers_impostors_and_unapproved_code_are_refused(federation):
     f.kill("stranger")
     assert "SuperNode ID" not in f.log("stranger")
 
-    f.wait_for("device-1", "ROUND 2")
-    assert deploy("revoke", f.folder / "server", "device-1").exit_code == 0
-    assert f.running["server"].wait(500) == 0, f.log("server")
-    first = f.reasons(1)
-    assert first.keys() == {3, 4}
-    assert "config says auditor" in first[3]
-    assert "not in approved-apps.txt" in f.log("device-4")
-    assert "Revoked device-1" in f.log("server")
-    assert f.reasons(2)[1] == "revoked"
-    assert "The SuperNode ended" in f.log("device-1")
-    assert f.run.lines("metrics")[0]["auditor-failures"] == [
-        "",
-        "",
-        "the signature is not the auditor's",
-    ]
-    assert f.run.summary["accuracy"] > 30  # the auditors' evaluation: this server has no data
-    assert "4 signatures" in verify(f.run.folder)[1]
+    shutil.copytree(f.folder / "server", f.folder / "copy", ignore=shutil.ignore_patterns("flwr"))
+    for name, cause in (
+        ("server", "already running"),
+        ("device-0", "already running"),
+        ("copy", "in use"),
+    ):
+        second = deploy("start", f.folder / name)
+        assert (second.exit_code > 0, cause in second.output) == (True, True)
 
-
-def test_killing_any_party_in_mid_round_loses_no_committed_round(federation):
-    f = federation("num-devices=3", "num-auditors=3", "num-server-rounds=3", "round-timeout=45")
-    f.configure("device-2", attack="sign-flip")
-    f.start("server")
-    f.wait_for("server", "Successfully started run")
-    f.start(*(f"{role}-{k}" for role in ("auditor", "device") for k in range(3)))
     f.wait_for("device-0", "ROUND 2")
     committed = (f.run.folder / "audit.jsonl").read_bytes()
+    children = psutil.Process(f.running["server"].pid).children(recursive=True)
     f.kill("server")
+    wait_until(lambda: not any(map(is_alive, children)), "the server's children have ended")
+    assert deploy("revoke", f.folder / "server", "device-1").exit_code == 0
     f.start("server")
-    f.wait_for("server", "Resuming after round 1")
-
-    assert (
-        deploy(
-            "add", f.folder / "server", "late", "--data", f.folder / "device-0/data.npz"
-        ).exit_code
-        == 0
-    )
-    f.wait_for("server", "Registered late")
-    f.start("late")
-    f.wait_for("device-1", "ROUND 3")
-    f.kill("device-1")
-    f.wait_for("auditor-0", "ROUND 3")
-    f.kill("auditor-0")
     assert f.running["server"].wait(400) == 0, f.log("server")
 
+    assert "Resuming after round 1" in f.log("server")
     assert (f.run.folder / "audit.jsonl").read_bytes().startswith(committed)
-    metrics = f.run.lines("metrics")
-    assert [(line["round"], line["skipped"]) for line in metrics] == [(1, ""), (2, ""), (3, "")]
-    assert (f.reasons(3).keys(), metrics[2]["selected"]) == ({1}, 4)
-    assert [bool(failure) for failure in metrics[2]["auditor-failures"]] == [True, False, False]
+    assert refusals(f.run, 1).keys() == {1}
+    assert "not in approved-apps.txt" in f.log("device-1")
+    assert "Revoked device-1" in f.log("server")
+    assert [(n["selected"], n["admitted"]) for n in f.run.lines("metrics")] == [(2, 1), (1, 1)]
     assert verify(f.run.folder)[0] == 0
+    f.kill(*f.running)
+    wait_until(lambda: not any(map(is_alive, sandbox.processes())), "nothing is left running")
 
 
-def test_updates_of_resnet18s_size_pass_through_the_proxy(federation):
+def test_updates_of_resnet18s_size_pass_through_the_proxy_and_the_gate(federation):
     f = federation(
         "num-devices=1",
         "model=resnet18",

@@ -8,13 +8,19 @@ import pandas as pd
 import pytest
 import torch
 from conftest import Finished
+from federation import edit, play
 from helpers import assert_close, command
-from release.seeded_keys import public_key
+from release.seeded_keys import public_key, write_keys
 from safetensors.torch import load_file
+
+from floa_app.deploy import keys
+from floa_app.deploy.creation import app_hash
+from floa_app.deploy.party import Party
 
 V1 = Path(__file__).parent / "release/v1"
 RESULTS = load_file(V1 / "results.safetensors")
 SEEDED = json.loads((V1 / "seeded-runs.json").read_text())
+AGREEMENT = "13b5076029d10900"  # of the federation, as the release computes it
 ROUNDING = 1e-3  # between CPUs, over a few rounds
 
 
@@ -68,6 +74,31 @@ def test_a_signed_log_verifies_and_its_model_exports():
     assert (verified.exit_code, verified.output) == (0, "6 lines and 6 signatures are intact.\n")
     assert command("export", "federation/server/run", "model.pt2").exit_code == 0
     assert torch.export.load("model.pt2").module()(RESULTS["export/inputs"]).shape == (3, 2)
+
+
+def test_a_federation_passes_its_check_and_trains_on_from_its_devices_state(make_link):
+    folder = Path("federation")
+    write_keys(folder)
+    keys.new_certificates(folder / "server", "127.0.0.1")
+    for node in folder.glob("*-[0-9]"):
+        shutil.copy(folder / "server/ca.crt", node)
+    if shutil.which("nginx", path="/usr/sbin"):
+        assert "No problem" in command("deploy", "check", folder).output
+    # Released nodes and today's must agree, and their owners have approved this very app.
+    assert Party(folder / "server").agreement == AGREEMENT
+    assert app_hash(Party(folder / "server")) in Party(folder / "device-0").approved_apps()
+
+    edit(folder / "server/settings.toml", "num-server-rounds = 2", "num-server-rounds = 3")
+    run = play(make_link, folder)
+    assert [(line["round"], line["admitted"]) for line in run.lines("metrics")] == [
+        (1, 3),
+        (2, 3),
+        (3, 3),
+    ]
+    for device in ("device-0", "device-1", "device-2"):
+        (state,) = folder.glob(f"{device}/state/*/{device}.3.safetensors")
+        assert_close(load_file(state)["correction"], RESULTS[f"federation/{device}"], ROUNDING)
+    assert "9 lines and 9 signatures are intact" in command("verify", run.folder).output
 
 
 def test_the_fixtures_hold_no_private_key():

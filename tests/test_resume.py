@@ -109,6 +109,44 @@ def test_a_run_is_not_resumed_with_other_settings_or_twice_at_once(floa):
     assert run.summary["status"] == "finished"
 
 
+def cut_short(path):
+    path.write_bytes(path.read_bytes()[:-9])
+
+
+def flip_a_bit(path):
+    content = bytearray(path.read_bytes())
+    content[-9] ^= 1
+    path.write_bytes(content)
+
+
+@pytest.mark.parametrize(
+    ("damage", "pattern", "works"),
+    [
+        (cut_short, "checkpoints/round-6.*", 4),
+        (flip_a_bit, "checkpoints/round-6.*", 4),
+        (cut_short, "checkpoints/round-[46].*", 2),
+        (cut_short, "audit.jsonl", 4),
+        (cut_short, "state/*/parties/auditor.6.*", 4),
+    ],
+)
+def test_damage_stops_a_resume_which_names_the_checkpoint_that_works(floa, damage, pattern, works):
+    settings = "num-server-rounds=6", "checkpoint-every=2"
+    run = floa(*settings)
+    before = files(run)
+    for path in run.folder.glob(pattern):
+        damage(path)
+    stopped = resume(floa, run, *settings)
+    assert (stopped.code, stopped.output.endswith(f"; use resume-from={works}\n")) == (2, True)
+    assert files(resume(floa, run, *settings, f"resume-from={works}")) == before
+
+
+def test_state_beyond_the_memory_budget_goes_to_disk_and_changes_nothing(floa, monkeypatch):
+    settings = "num-server-rounds=5", "checkpoint-every=2"
+    whole = floa(*settings)
+    monkeypatch.setattr("floa_app.parties.stores.memory_of", lambda device: 8 * 5 * 4810 * 4)
+    assert files(resume(floa, floa(*settings), *settings, "resume-from=2")) == files(whole)
+
+
 def test_a_checkpoint_from_a_later_release_is_refused(floa, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("floa_app.runs.checkpoints.FORMAT_VERSION", 2)

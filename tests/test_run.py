@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +12,10 @@ from safetensors.torch import load_file
 from typer.testing import CliRunner
 
 from floa_app.cli.main import app
+
+DIVERGING = (
+    "task=mine:line strategy=fedavg attack=none server-learning-rate=1e6 num-server-rounds=4"
+)
 
 
 def test_the_defaults_withstand_half_the_devices(floa):
@@ -122,6 +127,10 @@ def test_the_saved_model_loads_into_plain_pytorch_and_starts_another_run(floa):
         ("task=mine:line augment=true", "augment needs images"),
         ("include=nothing.py", "does not exist"),
         ("missing.toml", "missing.toml"),
+        ("local-steps=1000000000", "less than or equal to 1000000"),
+        ("local-epochs=1000000000", "less than or equal to 1000000"),
+        ("strategy=smartfl strategy-options=steps=1000000000", "from 1 to 1,000,000"),
+        ("attack=optimised attack-options=trials=1000000000", "from 1 to 1,000,000"),
     ],
 )
 def test_bad_input_stops_the_run_before_it_trains(floa, arguments, cause):
@@ -129,6 +138,55 @@ def test_bad_input_stops_the_run_before_it_trains(floa, arguments, cause):
     assert run.code == 2
     assert cause in run.output
     assert not list(run.folder.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("hidden-size=1048576", "78,643,210 parameters with 10 devices in a round would need 7.6"),
+        ("task=mine:blobs task-options=width=4000", "parameters with 10 devices"),
+        ("image-size=512", "1,437 images of 512×512 pixels would need 1.1 GiB"),
+        ("local-epochs=1000000 num-devices=2", "drawing a round's batches would need"),
+        ("hidden-size=131072 num-devices=1 batch-size=5000", "a batch of 1,337 would need 1.3"),
+    ],
+)
+def test_what_cannot_fit_in_memory_is_refused(floa, monkeypatch, arguments, cause):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=2**30))
+    run = floa(*arguments.split())
+    assert run.code == 2
+    assert cause in run.output
+    assert "this machine has 1.0 GiB" in run.output
+
+
+@pytest.mark.parametrize("strategy", ["krum", "trimmed-mean", "bulyan", "nnm+multi-krum", "zeno"])
+def test_the_automatic_f_follows_the_number_admitted(floa, strategy):
+    settings = [f"strategy={strategy}", "attack=nan", "attack-fraction=0.7", "fraction-train=1"]
+    run = floa(*settings)
+    assert run.summary["skipped-rounds"] == 0
+    # The largest f for six updates: n ≥ 2f + 3, 2f + 1, 4f + 3, 2f + 3 and f + 1.
+    f = {"krum": 1, "trimmed-mean": 2, "bulyan": 0, "nnm+multi-krum": 1, "zeno": 5}[strategy]
+    assert torch.equal(run.weights, floa(*settings, f"assumed-attackers={f}").weights)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "failure", "cause"),
+    [
+        (
+            "attack=nan attack-fraction=1",
+            "stalled",
+            "skipped, last because: no update was admitted",
+        ),
+        ("strategy=krum attack=nan assumed-attackers=3", "stalled", "2f + 3 = 9"),
+        (DIVERGING, "diverged", "the loss is not finite, though nobody attacks"),
+        ("strategy=mine:BrokenAudit num-server-rounds=2", None, "the root disk is gone"),
+    ],
+)
+def test_a_run_that_ends_without_a_model_worth_the_name_has_failed(floa, arguments, failure, cause):
+    run = floa(*arguments.split())
+    assert (run.code, run.summary["status"], run.summary.get("failure")) == (1, "failed", failure)
+    assert cause in run.summary["error"]
+    assert cause in run.output
+    assert "Finished" not in run.output
 
 
 def test_an_earlier_run_is_never_overwritten(floa):
@@ -176,6 +234,7 @@ def test_a_diverged_run_writes_valid_json(floa):
         json.loads((run.folder / "summary.json").read_text(), parse_constant=pytest.fail)["loss"]
         is None
     )
+    assert run.code == 0  # under attack, that is what was to be measured
 
 
 def test_an_unstable_alpha_draws_a_warning(floa):

@@ -6,10 +6,11 @@ from conftest import PROJECT
 
 from attacks import ATTACKS
 from floa_app.assembly.options import bind, parse_options
-from floa_app.cli.catalogue import options_of, settings_rows
+from floa_app.cli.catalogue import options_of
 from floa_app.errors import InputError
 from floa_app.settings.model import Settings, validate
 from floa_app.settings.reading import read_arguments
+from floa_app.settings.table import as_markdown
 from floa_app.training.trainers import TRAINERS
 from strategies.rules import RULES, STEPS
 
@@ -32,9 +33,8 @@ def test_flwr_run_installs_no_dependency_again():
     )
 
 
-def test_the_docs_have_every_setting():
-    page = (PROJECT / "docs/settings.md").read_text()
-    assert [row for row in settings_rows() if "| `{}` | `{}` | {} |".format(*row) not in page] == []
+def test_the_docs_have_the_schemas_table():
+    assert as_markdown() in (PROJECT / "docs/settings.md").read_text()
 
 
 @pytest.mark.parametrize(

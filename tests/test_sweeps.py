@@ -117,6 +117,27 @@ def test_a_failed_cell_stops_no_other_and_is_tried_again(sweep):
     assert [cell.settings.strategy for cell in sweep(text).ran] == ["mine:BrokenAudit"]
 
 
+def test_a_stalled_or_diverged_cell_is_a_result(sweep):
+    text = """
+        task = "mine:line"
+        strategy = "fedavg"
+        num-server-rounds = 4
+        [grid.case]
+        stalls = { attack = "nan", attack-fraction = 1 }
+        diverges = { attack = "none", server-learning-rate = 1e6 }
+        """
+    done = sweep(text, report=True)
+    assert (done.code, done.output.count("FAILED")) == (0, 2)
+    assert [summary(done, cell.key)["failure"] for cell in done.ran] == ["stalled", "diverged"]
+    losses, shown = (
+        (done.folder / "report/loss.md").read_text(),
+        summary(done, done.ran[0].key)["loss"],
+    )
+    assert f"{shown:.3f} \\[stalled 1/1\\]" in losses and "diverged 1/1" in losses
+    assert "stalled 1/1" in (done.folder / "report/loss.csv").read_text()
+    assert sweep(text).ran == []
+
+
 def test_shards_share_out_all_cells(sweep):
     parts = [sweep(GRID, "--shard", f"{k}/3", folder=f"part{k}").ran for k in (1, 2, 3)]
     assert list(map(len, parts)) == [2, 1, 1]

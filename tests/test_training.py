@@ -19,7 +19,7 @@ from floa_app.training.recipe import Recipe
 from floa_app.training.state import MemoryStore
 from floa_app.training.trainers import TRAINERS
 from floa_app.training.trainers.momentum import WithMomentum
-from strategies.server_steps import DriftCorrection
+from strategies.server_steps import DriftCorrection, apply_steps
 
 FLOA, SGD = TRAINERS["fl-oa"], TRAINERS["sgd"]
 
@@ -59,11 +59,13 @@ def test_fedprox_feddyn_and_momentum_by_hand():
 
 
 def test_feddyn_server_follows_the_paper():
-    mu, devices, h, server = 0.1, 10, 0.0, DriftCorrection(10)
+    mu, devices, h, state = 0.1, 10, 0.0, {}
     for updates in ([1.0, 3.0], [-1.0, 0.5, 2.0]):
         h -= mu * sum(updates) / devices
         expected = np.mean(updates) - h / mu
-        assert_close(server.correct(torch.tensor(updates).mean(), len(updates)), expected)
+        mean = torch.tensor(updates).mean()
+        step, state = apply_steps([DriftCorrection(devices)], mean, len(updates), state)
+        assert_close(step, expected)
 
 
 def test_decay_clipping_and_weight_decay_by_hand():

@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 import torch
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from federation import edit
 from flwr.supercore.fab import Fab
 from flwr.supernode.start_client_internal import _verify_fab
 from helpers import assert_close
@@ -37,11 +38,6 @@ def deploy(*arguments):
 def federation(tmp_path, floa):
     assert deploy("init", tmp_path / "f", "num-devices=3", "--split-data").exit_code == 0
     return tmp_path / "f"
-
-
-def edit(path, old, new):
-    assert old in path.read_text()
-    path.write_text(path.read_text().replace(old, new))
 
 
 def node(folder, **config):

@@ -1,16 +1,18 @@
 """The rule and the trainer that the settings name."""
 
 from collections.abc import Callable
-from functools import partial
+from contextlib import suppress
+from functools import cache, partial
 
+from floa_app.assembly.options import parameters_of, parse_options
 from floa_app.assembly.plugins import create, find
-from floa_app.errors import InputError
+from floa_app.errors import InputError, blame
 from floa_app.parties.threats import Threats
 from floa_app.settings.model import Settings
 from floa_app.training.trainers import TRAINERS, Trainer
 from floa_app.training.trainers.momentum import WithMomentum
 from strategies.rules import RULES, STEPS, CannotAggregateError, Rule
-from strategies.rules.composition import chain
+from strategies.rules.composition import FollowingCount, chain
 from strategies.rules.fedavg import Oracle
 from strategies.sampling import round_size, share_of
 
@@ -33,16 +35,29 @@ def rule_maker(settings: Settings, threats: Threats) -> Callable[[], Rule]:
         detector=settings.detector,
         **offered,
     )
-    candidates = [settings.assumed_attackers]
-    if settings.assumed_attackers < 0:
-        candidates = list(range(share_of(count, settings.attack_fraction), -1, -1))
-    for f in candidates:
-        try:
-            make(f=f).check_count(count)
-            return partial(make, f=f)
-        except CannotAggregateError as error:
-            obstacle = error
-    raise InputError(f"strategy {settings.strategy} cannot take this run's rounds: {obstacle}")
+
+    @cache
+    def f_for(admitted: int) -> int:
+        """A round's mean attackers, or the most that the rule can bear among so few."""
+        expected = share_of(max(count, admitted), settings.attack_fraction)
+        for f in range(expected, 0, -1):
+            with suppress(CannotAggregateError):
+                make(f=f).check_count(admitted)
+                return f
+        make(f=0).check_count(admitted)
+        return 0
+
+    with blame(f"strategy {settings.strategy}"):
+        takes_f = "f" in parameters_of(factory).keys() - parse_options(settings.strategy_options)
+    try:
+        if takes_f and settings.assumed_attackers < 0:
+            f_for(count)
+            return partial(FollowingCount, make, f_for, count)
+        make(f=max(0, settings.assumed_attackers)).check_count(count)
+        return partial(make, f=max(0, settings.assumed_attackers))
+    except CannotAggregateError as obstacle:
+        cause = f"strategy {settings.strategy} cannot take this run's rounds: {obstacle}"
+        raise InputError(cause) from None
 
 
 def build_trainer(settings: Settings, rule: Rule) -> Trainer:

@@ -2,6 +2,7 @@
 
 import torch
 
+from floa_app.assembly.capacity import require_room_for_batches
 from floa_app.assembly.defence import build_trainer, rule_maker
 from floa_app.assembly.plugins import make_own_code_importable
 from floa_app.assembly.problem import Problem, load_problem
@@ -11,8 +12,9 @@ from floa_app.errors import InputError, blame
 from floa_app.parties.experiment import Experiment
 from floa_app.parties.threats import Threats
 from floa_app.settings.model import Settings
+from floa_app.training.allocator import keep_freed_memory
 from floa_app.training.learner import Learner
-from floa_app.training.memory import keep_freed_memory
+from floa_app.training.network import seeded
 from strategies.sampling import round_size
 
 
@@ -23,10 +25,11 @@ def assemble(settings: Settings, split: Split | None = None) -> Experiment:
         make_own_code_importable(settings.include)
     threats = build_threats(settings)
     build_trainer(settings, rule_maker(settings, threats)())  # before the data, which may be slow
-    problem = load_problem(settings, accelerator(settings.accelerator))
+    device = accelerator(settings.accelerator)
     if split is not None:
-        return experiment_for(settings, problem, split, threats)
-    return assemble_on(settings, problem, threats)
+        return experiment_for(settings, load_problem(settings, device), split, threats)
+    updates = round_size(settings.num_devices, settings.fraction_train)
+    return assemble_on(settings, load_problem(settings, device, updates), threats)
 
 
 def assemble_on(settings: Settings, problem: Problem, threats: Threats) -> Experiment:
@@ -48,6 +51,9 @@ def assemble_on(settings: Settings, problem: Problem, threats: Threats) -> Exper
 def experiment_for(
     settings: Settings, problem: Problem, split: Split, threats: Threats
 ) -> Experiment:
+    rows = max(map(len, [split.root, *split.devices]))
+    with seeded(0, problem.network.initial.weights.device):
+        require_room_for_batches(problem.network, problem.recipe, problem.data.sample(2)[0], rows)
     make_rule = rule_maker(settings, threats)
     return Experiment(
         seed=settings.seed,
@@ -89,4 +95,6 @@ def accelerator(choice: str) -> torch.device:
         return torch.device("cpu")
     if not torch.cuda.is_available():
         raise InputError("accelerator = 'cuda', but PyTorch finds no GPU")
+    # Else cuDNN may sum in another order each time, and a resumed run would not be the same.
+    torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
     return torch.device("cuda", torch.cuda.current_device())

@@ -1,5 +1,6 @@
 """The data, the model and the recipe, checked against each other."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -7,6 +8,8 @@ import safetensors.torch
 import torch
 from torch import nn
 
+from floa_app.assembly.capacity import require_room_for_model
+from floa_app.assembly.options import parameters_of
 from floa_app.assembly.plugins import Factory, create, find
 from floa_app.data.examples import Data, from_datasets
 from floa_app.data.loading import load_data, require_known
@@ -17,6 +20,7 @@ from floa_app.task import Task
 from floa_app.training.batches import Batch
 from floa_app.training.evaluation import Metrics
 from floa_app.training.network import Network, seeded
+from floa_app.training.placement import on_device
 from floa_app.training.recipe import Recipe
 from strategies.seeding import derive_seed
 
@@ -38,14 +42,14 @@ def check_names(settings: Settings) -> None:
     require_known(settings.dataset)
 
 
-def load_problem(settings: Settings, device: torch.device) -> Problem:
+def load_problem(settings: Settings, device: torch.device, updates: int = 0) -> Problem:
     check_names(settings)
     if not settings.task:
-        return problem_for(settings, load_data(settings), device)
+        return problem_for(settings, load_data(settings), device, None, updates)
     task = load_task(settings)
     with blame(f"task {settings.task}"), seeded(0):
         data = from_datasets(task.train, task.test)
-    return problem_for(settings, data, device, task)
+    return problem_for(settings, data, device, task, updates)
 
 
 def _task_factory(settings: Settings) -> Factory:
@@ -70,11 +74,21 @@ def load_task(settings: Settings, data: str = "") -> Task:
 
 
 def problem_for(
-    settings: Settings, data: Data, device: torch.device, task: Task | None = None
+    settings: Settings, data: Data, device: torch.device, task: Task | None = None, updates: int = 0
 ) -> Problem:
+    """`updates` is how many of a round's this party holds at once."""
     subject = f"task {settings.task}" if task else f"model {settings.model}"
+    if (
+        not task
+        and settings.model in MODELS
+        and "hidden_size" in parameters_of(MODELS[settings.model])
+    ):
+        # Merely building it could exhaust the memory.
+        with seeded(0):
+            _require_room(subject, _named_module(settings, data, "meta"), updates, device)
     with seeded(derive_seed(settings.seed, "model")):
         module = _task_module(task, subject) if task else _named_module(settings, data)
+    _require_room(subject, module, updates, device)
     if settings.initial_model:
         _load_weights(module, Path(settings.initial_model))
     if settings.augment and data.sample(1)[0].ndim != 4:
@@ -88,27 +102,33 @@ def problem_for(
         settings.weight_decay,
         settings.clip_norm,
         settings.augment,
-        task.loss if task else None,
+        on_device(task.loss, device) if task else None,
         task.optimizer if task else None,
     )
     with blame(subject), seeded(0, device):
         network = Network(module.to(device, torch.float32))
-        problem = Problem(data.to(device), network, recipe, task.metrics if task else None)
+        metrics = on_device(task.metrics, device) if task else None
+        problem = Problem(data.to(device), network, recipe, metrics)
         _try_one_batch(problem)
     return problem
 
 
-def _named_module(settings: Settings, data: Data) -> nn.Module:
-    return create(
-        "model",
-        settings.model,
-        find("model", settings.model, MODELS),
-        settings.model_options,
-        nn.Module,
-        input_shape=tuple(data.sample(1)[0].shape[1:]),
-        num_classes=data.num_outputs,
-        hidden_size=settings.hidden_size,
-    )
+def _require_room(subject: str, module: nn.Module, updates: int, device: torch.device) -> None:
+    with blame(subject):
+        require_room_for_model(module, updates, device)
+
+
+def _named_module(settings: Settings, data: Data, device: str = "") -> nn.Module:
+    offered = {
+        "input_shape": tuple(data.sample(1)[0].shape[1:]),
+        "num_classes": data.num_outputs,
+        "hidden_size": settings.hidden_size,
+    }
+    factory = find("model", settings.model, MODELS)
+    with torch.device(device) if device else nullcontext():
+        return create(
+            "model", settings.model, factory, settings.model_options, nn.Module, **offered
+        )
 
 
 def _task_module(task: Task, subject: str) -> nn.Module:

@@ -14,17 +14,13 @@ from floa_app.data.loading import TABLE_PRESETS
 from floa_app.data.named import IMAGE_SETS
 from floa_app.errors import unknown
 from floa_app.models import MODELS
-from floa_app.settings.model import Settings, canonical_key
+from floa_app.settings.model import canonical_key
+from floa_app.settings.table import literal, settings_rows
 from floa_app.sweeps.plan import presets, read_plan
 from floa_app.training.trainers import TRAINERS
 from strategies.rules import RULES, STEPS
 
 Rows = list[tuple[str, str, str]]
-
-
-def literal(value: object) -> str:
-    """A default as a user would type it."""
-    return str(value).lower() if isinstance(value, bool) else str(value) or '""'
 
 
 def options_of(factory: Callable[..., Any]) -> str:
@@ -42,11 +38,6 @@ def _described(table: Mapping[str, Callable[..., Any]]) -> Rows:
         )
         for name, factory in table.items()
     ]
-
-
-def settings_rows() -> Rows:
-    fields = Settings.model_fields.values()
-    return [(str(field.alias), literal(field.default), field.description or "") for field in fields]
 
 
 def _datasets() -> Rows:

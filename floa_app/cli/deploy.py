@@ -1,6 +1,7 @@
 """The `floa deploy` commands."""
 
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -36,8 +37,10 @@ def init(
         from floa_app.deploy.creation import create
         from floa_app.runs.display import LogDisplay
         from floa_app.settings.reading import read_arguments
+        from floa_app.simulation.detectors import with_detector
 
-        create(folder, read_arguments(arguments or []), address, split_data, LogDisplay(typer.echo))
+        completed = partial(with_detector, display=LogDisplay(typer.echo))
+        create(folder, read_arguments(arguments or []), address, split_data, completed)
         typer.echo(f"Wrote the parties' folders in {folder.absolute()}")
         if not split_data:
             typer.echo("Now set `data` in each node's party.toml, and run `floa deploy check`.")
@@ -101,11 +104,7 @@ def start(
         from floa_app.deploy import starting
         from floa_app.deploy.party import Party
 
-        party = Party(folder.absolute())
-        if party.config.role == "server":
-            starting.start_server(party, resume_from, typer.echo)
-        else:
-            starting.start_node(party, typer.echo)
+        starting.start(Party(folder.absolute()), resume_from, typer.echo)
 
 
 def _checked(folder: Path, online: bool = False) -> "list[Party]":

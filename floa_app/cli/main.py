@@ -102,13 +102,16 @@ def verify(
     key: Annotated[
         list[str] | None, typer.Option(help="An auditor's public key, known from elsewhere.")
     ] = None,
+    all_keys: Annotated[
+        bool, typer.Option("--all-keys", help="No auditor has another key than these.")
+    ] = False,
 ) -> None:
     """Check a run's audit log. Exits with 1, and names the line, if it was tampered with."""
     with reporting():
         from floa_app.runs.folder import RunFolder
         from floa_app.runs.verification import verify as verify_folder
 
-        typer.echo(verify_folder(RunFolder(folder), key or []))
+        typer.echo(verify_folder(RunFolder(folder), key or [], all_keys))
 
 
 @app.command()

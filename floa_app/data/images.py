@@ -11,6 +11,7 @@ from PIL import Image, ImageOps
 from floa_app.data.examples import Data, TensorExamples
 from floa_app.data.holdout import hold_out
 from floa_app.errors import InputError, blame
+from floa_app.memory import require_memory
 
 LARGEST_DECODED = 16 * 2**30
 _GREY_MODES = ("1", "L", "LA", "I;16")
@@ -98,6 +99,9 @@ def decode(
                 f"{len(names)} images of {pixels.shape[1]}×{pixels.shape[2]} pixels are over the "
                 f"limit of {LARGEST_DECODED // 2**30} GiB; set image-size"
             )
+        if not decoded:  # they are held three times over until they are cached
+            what = f"{len(names):,} images of {pixels.shape[1]}×{pixels.shape[2]} pixels"
+            require_memory(3 * len(names) * pixels.size, what, "lower image-size")
         if decoded and pixels.shape[1:] != decoded[0].shape[1:]:
             raise InputError(
                 f"the image {name} is {pixels.shape[1:]}, but {names[0]} is "

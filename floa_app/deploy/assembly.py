@@ -15,6 +15,7 @@ from floa_app.deploy.party import Config, Party
 from floa_app.errors import InputError, blame
 from floa_app.parties.experiment import Experiment
 from floa_app.parties.threats import Threats
+from strategies.sampling import round_size
 
 
 def assemble_party(party: Party, config: Config) -> Experiment:
@@ -33,14 +34,17 @@ def assemble_party(party: Party, config: Config) -> Experiment:
             data = data_of(from_datasets(own, own).train, schema)
     else:
         data = read_own_data(path, schema, config.decimal)
-    problem = problem_for(settings, data, accelerator(settings.accelerator), task)
+    updates = (
+        0 if config.role == "device" else round_size(settings.num_devices, settings.fraction_train)
+    )
+    problem = problem_for(settings, data, accelerator(settings.accelerator), task, updates)
     rows = np.arange(len(data.train.targets))
     count = settings.num_devices if config.role == "server" else config.device + 1
     experiment = experiment_for(
         settings, problem, Split([rows] * count, rows, rows[:0]), _own_attack(party, config)
     )
     experiment.check_attacks()
-    return experiment
+    return replace(experiment, auditors=1)  # a real auditor shares its rows with no other
 
 
 def _own_attack(party: Party, config: Config) -> Threats:

@@ -2,7 +2,7 @@
 
 import hashlib
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -19,11 +19,9 @@ from floa_app.deploy import keys, templates
 from floa_app.deploy.party import FORMAT_VERSION, Config, Member, Party, Roster
 from floa_app.errors import InputError, unknown
 from floa_app.files import write_json
+from floa_app.flower_apps import write_app
 from floa_app.parties.experiment import Experiment
-from floa_app.runs.display import Display
-from floa_app.settings.model import Settings, validate_as
-from floa_app.simulation.detectors import with_detector
-from floa_app.simulation.launcher import write_app
+from floa_app.settings.model import Settings, Trait, keys_of, validate_as
 
 _SUPERLINK_PORT, _FIRST_NODE_PORT = 39100, 39101
 _SHARED_FILES = (
@@ -34,25 +32,19 @@ _SHARED_FILES = (
     "initial.safetensors",
     "code",
 )
-_OF_A_SIMULATION = (
-    "dataset",
-    "data-dir",
-    "test-dataset",
-    "attack",
-    "attack-options",
-    "fault",
-    "fault-options",
-    "lying-auditors",
-    "output-dir",
-    "resume",
-    "resume-from",
-)
 
 
 def create(
-    folder: Path, settings: Settings, address: str, split_data: bool, display: Display
+    folder: Path,
+    settings: Settings,
+    address: str,
+    split_data: bool,
+    completed: Callable[[Settings], Settings],
 ) -> None:
-    """The settings' data set fixes the classes and the preprocessing for every node."""
+    """The settings' data set fixes the classes and the preprocessing for every node.
+
+    `completed` adds what only a simulation can make, such as a trained detector.
+    """
     config = validate_as(
         Config,
         {"role": "server", "name": "server", "address": address, "port": _SUPERLINK_PORT},
@@ -62,7 +54,7 @@ def create(
         raise InputError(f"{folder} already exists and is not empty")
     if settings.strategy.endswith("oracle"):
         raise InputError("the oracle knows who attacks, which only a simulation does")
-    settings = with_detector(settings, display)
+    settings = completed(settings)
     experiment = assemble(settings)
     server = _new_party(
         folder / "server", config.model_copy(update={"data": "test.npz" if split_data else ""})
@@ -140,7 +132,9 @@ def _new_party(folder: Path, config: Config) -> Party:
 def _write_shared(server: Party, settings: Settings, experiment: Experiment) -> None:
     folder = server.folder
     config = {
-        key: value for key, value in settings.as_config().items() if key not in _OF_A_SIMULATION
+        key: value
+        for key, value in settings.as_config().items()
+        if key not in keys_of(Trait.SIMULATED)
     }
     config |= {
         "attack": "none",

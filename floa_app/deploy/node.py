@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,16 +10,19 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from pydantic import BaseModel, Field
 
 from floa_app.deploy.assembly import assemble_party
+from floa_app.deploy.draws import secret_seed_of
 from floa_app.deploy.keys import read_key
 from floa_app.deploy.party import Config, Party
 from floa_app.files import write_json
-from floa_app.parties.device import Node, train_request
+from floa_app.parties import auditor
+from floa_app.parties.device import Devices
 from floa_app.parties.disk_store import FORMAT_VERSION, DiskStore
+from floa_app.parties.experiment import Experiment
 from floa_app.runs import measures
 from floa_app.settings.model import validate_as
 from strategies.audit import signing
 from strategies.protocol.global_model import GlobalModel
-from strategies.protocol.packets import Failure, Packet, RefusedError, unbundle
+from strategies.protocol.packets import Failure, Packet, RefusedError
 
 
 class _Envelope(BaseModel):
@@ -40,25 +44,24 @@ class DeployedNode:
         )
 
     def train(self, request: Packet) -> Packet:
-        node, model = self._open(request, "device")
-        device = self._config.device
-        reply = unbundle(node.train(train_request(request.header["round"], model, [device])))[
-            device
-        ]
+        experiment, store, model = self._open(request, "device")
+        devices = Devices(experiment, store)
+        (reply,) = devices.train(request.header["round"], model, [self._config.device]).values()
         if isinstance(reply, Failure):
             raise RefusedError(reply.reason)
         return reply
 
     def audit(self, request: Packet) -> Packet:
-        node, _ = self._open(request, "auditor")
-        return self._signed(node.audit(request), request)
+        experiment, store, _ = self._open(request, "auditor")
+        seed = secret_seed_of(self._party.folder, request.header["experiment"])
+        return self._signed(auditor.audit(replace(experiment, seed=seed), store, request), request)
 
     def evaluate(self, request: Packet) -> Packet:
-        node, model = self._open(request, "auditor")
-        measured = measures.evaluation(node.experiment)(model.to(node.experiment.device))
+        experiment, _, model = self._open(request, "auditor")
+        measured = measures.evaluation(experiment)(model.to(experiment.device))
         return self._signed(Packet({"evaluation": measured}), request)
 
-    def _open(self, request: Packet, role: str) -> tuple[Node, GlobalModel]:
+    def _open(self, request: Packet, role: str) -> tuple[Experiment, DiskStore, GlobalModel]:
         request.check_version()
         if self._config.role != role:
             raise RefusedError(
@@ -71,7 +74,7 @@ class DeployedNode:
         own = experiment.initial_model
         if model.layout != own.layout or _forms(model) != _forms(own):
             raise RefusedError("the server sent another model than this node's settings describe")
-        return Node(experiment, self._store(envelope)), model
+        return experiment, self._store(envelope), model
 
     def _store(self, envelope: _Envelope) -> DiskStore:
         folder = self._party.folder / "state" / envelope.experiment
@@ -88,6 +91,8 @@ class DeployedNode:
     def _signed(self, reply: Packet, request: Packet) -> Packet:
         key = read_key(self._party.folder / "signing.key")
         assert isinstance(key, Ed25519PrivateKey)
+        # So that whoever rewrites the run's folder cannot add auditors of their own.
+        reply = reply.with_header({"panel-size": self._party.settings.num_auditors})
         return signing.sign(reply, signing.binding(request), key)
 
 

@@ -12,35 +12,11 @@ import tomli_w
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from floa_app.errors import InputError, blame
-from floa_app.settings.model import Settings, validate, validate_as
+from floa_app.settings.model import Settings, Trait, keys_of, validate, validate_as
 from floa_app.settings.reading import read_toml, with_canonical_keys
 
 FORMAT_VERSION = 1
 NAME = r"[a-z0-9][a-z0-9-]{0,39}"
-
-_AGREED = (
-    *(
-        "task",
-        "model",
-        "model-options",
-        "hidden-size",
-        "seed",
-        "upload",
-        "strategy",
-        "strategy-options",
-        "kappa",
-    ),
-    *("trainer", "trainer-options", "local-steps", "local-epochs", "batch-size", "learning-rate"),
-    *(
-        "learning-rate-decay",
-        "weight-decay",
-        "clip-norm",
-        "augment",
-        "device-momentum",
-        "alpha",
-        "beta",
-    ),
-)
 
 
 class _Record(BaseModel):
@@ -125,7 +101,10 @@ class Party:
     def agreement(self) -> str:
         """Equal for parties whose labels, preprocessing, model and training are the same."""
         config = self.settings.as_config()
-        shared = {"schema": self.schema, "settings": {key: config[key] for key in _AGREED}}
+        shared = {
+            "schema": self.schema,
+            "settings": {key: config[key] for key in keys_of(Trait.AGREED)},
+        }
         return hashlib.sha256(json.dumps(shared, sort_keys=True).encode()).hexdigest()[:16]
 
     def roster(self) -> Roster:

@@ -12,11 +12,12 @@ from pathlib import Path
 from typing import Any
 
 import tomli_w
+from filelock import FileLock, Timeout
 
 from floa_app.deploy import templates
 from floa_app.deploy.party import Party
 from floa_app.errors import InputError, RunError
-from floa_app.processes import running, search_path, wait_for_port
+from floa_app.processes import is_listening, running, search_path, wait_for_port
 
 Say = Callable[[str], None]
 
@@ -39,7 +40,25 @@ def _environment(party: Party) -> dict[str, str]:
     return {**quiet, **caches, **os.environ, "FLWR_HOME": str(home), "PATH": search_path()}
 
 
-def start_node(party: Party, say: Say) -> None:
+def start(party: Party, resume_from: int, say: Say) -> None:
+    config = party.config
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(FileLock(party.folder / ".start.lock", timeout=0))
+        except Timeout:
+            raise InputError(f"{config.name} is already running from {party.folder}") from None
+        # A copy of the folder has its own lock, but would take the other's SuperLink for its own.
+        if is_listening(config.port):
+            raise RunError(
+                f"port {config.port} is in use; is {config.name} running from another folder?"
+            )
+        if config.role == "server":
+            start_server(party, resume_from, say)
+        else:
+            _start_node(party, say)
+
+
+def _start_node(party: Party, say: Say) -> None:
     """Runs until stopped. The SuperNode exits while it is unregistered, so it is restarted."""
     config, folder, environment = party.config, party.folder, _environment(party)
     node_config = {"party": str(folder), **config.model_dump(by_alias=True)}
@@ -114,7 +133,8 @@ def start_server(
     config, folder, nginx, control = party.config, party.folder, find_nginx(), _Control(party)
     (folder / "nginx.conf").write_text(templates.nginx_configuration(config), encoding="utf-8")
     superlink = [
-        *("flower-superlink", "--host", "127.0.0.1", "--port", str(config.port)),
+        *(sys.executable, "-P", "-m", "floa_app.deploy.superlink", str(folder)),
+        *("--host", "127.0.0.1", "--port", str(config.port)),
         *("--control-api-address", "127.0.0.1:0", "--database", str(folder / "flwr/state.db")),
         *(
             "--ssl-ca-certfile",

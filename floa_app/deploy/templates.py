@@ -59,12 +59,14 @@ http {{
 def systemd_unit(config: Config) -> str:
     # A server that has finished stays down; a node waits for the next run.
     restart = "on-failure\nRestartPreventExitStatus=2" if config.role == "server" else "always"
+    # A run that ended as failed fails again at once, and is not to be started for ever.
+    limit = "StartLimitIntervalSec=600\nStartLimitBurst=5\n" if config.role == "server" else ""
     return f"""\
 [Unit]
 Description=FL-OA {config.role} {config.name}
 Wants=network-online.target
 After=network-online.target
-
+{limit}
 [Service]
 User=floa
 ExecStart=/opt/floa/venv/bin/floa deploy start /opt/floa/{config.name}

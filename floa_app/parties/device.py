@@ -1,4 +1,4 @@
-"""A simulated node: it plays the devices that a request names, or the auditor."""
+"""Devices: honest training, and whatever their attack does on the device itself."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,22 +7,14 @@ from torch import Tensor
 
 import attacks
 from floa_app.errors import describe
-from floa_app.parties.auditor import Auditor
 from floa_app.parties.experiment import Experiment
-from floa_app.simulation.lying import lie
 from floa_app.training.batches import Job
 from floa_app.training.learner import Trained
 from floa_app.training.state import StateStore
 from strategies.protocol.encodings import encode_upload
 from strategies.protocol.global_model import GlobalModel
-from strategies.protocol.packets import PROTOCOL_VERSION, Failure, Packet, Reply, bundle
+from strategies.protocol.packets import Failure, Reply
 from strategies.seeding import derive_seed
-
-
-def train_request(round_: int, model: GlobalModel, devices: Sequence[int]) -> Packet:
-    packed = model.pack()
-    header = {"version": PROTOCOL_VERSION, "round": round_, "committed": round_ - 1}
-    return Packet({**header, "devices": list(devices), **packed.header}, packed.tensors)
 
 
 @dataclass(frozen=True)
@@ -33,36 +25,17 @@ class _Device:
 
 
 @dataclass(frozen=True)
-class Node:
+class Devices:
     experiment: Experiment
     store: StateStore
 
-    def train(self, request: Packet) -> Packet:
-        request.check_version()
-        round_, model = (
-            request.header["round"],
-            GlobalModel.unpack(request).to(self.experiment.device),
-        )
-        devices = [self._device(k, round_, model) for k in request.header["devices"]]
+    def train(self, round_: int, model: GlobalModel, ids: Sequence[int]) -> dict[int, Reply]:
+        model = model.to(self.experiment.device)
+        devices = [self._device(k, round_, model) for k in ids]
         replies: dict[int, Reply] = {}
         for group in self.experiment.learner.groups([device.job for device in devices]):
             replies |= self._train_group([devices[i] for i in group], round_, model)
-        return bundle(replies)
-
-    def audit(self, request: Packet, auditor: int = 0) -> Packet:
-        experiment, name = self.experiment, f"auditor-{auditor}" if auditor else "auditor"
-        rows, classes = experiment.roots[auditor], len(experiment.data.classes)
-        own = Auditor(
-            experiment.make_rule(),
-            experiment.learner,
-            rows,
-            classes,
-            self.store,
-            experiment.seed,
-            name,
-        )
-        answer = own.answer(request)
-        return lie(answer, experiment.threats.misbehaves) if auditor < experiment.liars else answer
+        return replies
 
     def _device(self, device: int, round_: int, model: GlobalModel) -> _Device:
         experiment = self.experiment

@@ -30,6 +30,12 @@ class DiskStore:
     def prune(self, committed: int, checkpoints: Collection[int] = ()) -> None:
         self._keep(lambda rounds: needed(rounds, committed, checkpoints))
 
+    def require_readable(self, committed: int) -> None:
+        """Raise `InputError` if a state that the next round may need is damaged."""
+        for key, rounds in self._rounds().items():
+            if (round_ := newest(rounds, committed)) is not None:
+                read_tensors(self._path(key, round_), FORMAT_VERSION)
+
     def rewind(self, committed: int) -> None:
         """Forget the rounds after `committed`, which are going to be played again."""
         self._keep(lambda rounds: [round_ for round_ in rounds if round_ <= committed])
@@ -52,27 +58,36 @@ class DiskStore:
 
 
 class BufferedStore:
-    """In memory, and on disk only when a checkpoint flushes it."""
+    """In memory until a checkpoint flushes it. Past `budget` bytes, new keys go to disk."""
 
-    def __init__(self, disk: DiskStore) -> None:
-        self._disk, self._memory = disk, MemoryStore()
+    def __init__(self, disk: DiskStore, budget: int) -> None:
+        self._disk, self._memory, self._room = disk, MemoryStore(), budget
+        self._held: dict[str, bool] = {}
         self._unwritten: dict[str, int] = {}
-        self._flushed = False
+        self._written = False
 
     def load(self, key: str, committed: int) -> State:
         return self._memory.load(key, committed) or self._disk.load(key, committed)
 
     def save(self, key: str, round_: int, state: State) -> None:
-        self._memory.save(key, round_, state)
-        self._unwritten[key] = round_
+        if key not in self._held:
+            size = sum(tensor.nbytes for tensor in state.values())
+            self._held[key] = size <= self._room
+            self._room -= size * self._held[key]
+        if self._held[key]:
+            self._memory.save(key, round_, state)
+            self._unwritten[key] = round_
+        else:
+            self._disk.save(key, round_, state)
+            self._written = True
 
     def flush(self) -> None:
         for key, round_ in self._unwritten.items():
             self._disk.save(key, round_, self._memory.load(key, round_))
-        self._unwritten, self._flushed = {}, True
+        self._unwritten, self._written = {}, True
 
     def prune(self, committed: int, checkpoints: Collection[int] = ()) -> None:
         self._memory.prune(committed)
-        if self._flushed:
+        if self._written:
             self._disk.prune(committed, checkpoints)
-        self._flushed = False
+        self._written = False

@@ -1,4 +1,4 @@
-"""Everything that a simulated run is made of. Needs only PyTorch and NumPy."""
+"""Everything that a run is made of. Needs only PyTorch and NumPy."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,8 +18,9 @@ from floa_app.training.evaluation import Metrics
 from floa_app.training.learner import Learner
 from floa_app.training.network import seeded
 from floa_app.training.state import MemoryStore
-from strategies.aggregator import Aggregator
+from strategies.audit.judge import Judge
 from strategies.protocol.global_model import GlobalModel
+from strategies.round import Server
 from strategies.rules import Rule
 from strategies.seeding import derive_seed, generator
 from strategies.server_steps import DriftCorrection
@@ -60,14 +61,14 @@ class Experiment:
         with seeded(0):
             return float(self.data.sample(256)[0].max())
 
-    def make_aggregator(self) -> Aggregator:
-        drift = (
-            DriftCorrection(len(self.split.devices))
-            if self.learner.trainer.corrects_drift
-            else None
-        )
-        return Aggregator(
-            self.make_rule(), self.server_learning_rate, self.seed, drift, self.quorum, self.observe
+    def make_server(self) -> Server:
+        corrects_drift = self.learner.trainer.corrects_drift
+        return Server(
+            Judge(self.make_rule(), self.seed, self.observe),
+            self.fraction_train,
+            quorum=self.quorum,
+            learning_rate=self.server_learning_rate,
+            steps=[DriftCorrection(len(self.split.devices))] if corrects_drift else [],
         )
 
     def attack_context(

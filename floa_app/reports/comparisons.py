@@ -79,7 +79,8 @@ def matrix(panel: Panel, measure: Measure) -> Figure | None:
         entry = entries[down][across]
         if isinstance(entry, Number):
             dark = sum(image.cmap(image.norm(value))[:2]) < 0.85
-            text, colour = str(Number(entry.mean, entry.digits)), "white" if dark else "black"
+            text = str(Number(entry.mean, entry.digits)) + ("\nfailed" if entry.failed else "")
+            colour = "white" if dark else "black"
         else:
             text, colour = entry.split()[0], "firebrick" if isinstance(entry, Gap) else "black"
         axes.text(across, down, text, ha="center", va="center", fontsize=8, color=colour)

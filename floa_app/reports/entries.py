@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean, stdev
 
 from floa_app.reports.measures import Measure
@@ -17,11 +17,14 @@ class Number:
     digits: int
     deviation: float | None = None
     paper: float | None = None
+    failed: str = ""
+    """How many of the runs behind it stalled or diverged, if any did."""
 
     def __str__(self) -> str:
         spread = "" if self.deviation is None else f" ± {self._shown(self.deviation)}"
         paper = "" if self.paper is None else f" ({self.paper:g})"
-        return f"{self._shown(self.mean)}{spread}{paper}"
+        failed = f" [{self.failed}]" if self.failed else ""
+        return f"{self._shown(self.mean)}{spread}{paper}{failed}"
 
     def _shown(self, value: float) -> str:
         return f"{value:.2e}" if abs(value) >= 1e6 else f"{value:z.{self.digits}f}"
@@ -48,9 +51,14 @@ def number_of(values: Sequence[float], digits: int, paper: float | None = None) 
 
 
 def gap_in(group: Sequence[Result]) -> Gap | None:
-    counts = Counter(own.status for own in group if own.status != "finished")
+    counts = Counter(own.status for own in group if not own.has_result)
     marks = [f"{status} {count}/{len(group)}" for status, count in counts.items()]
     return Gap(", ".join(marks)) if marks else None
+
+
+def failures_in(group: Sequence[Result]) -> str:
+    counts = Counter(own.summary["failure"] for own in group if "failure" in own.summary)
+    return ", ".join(f"{kind} {count}/{len(group)}" for kind, count in counts.items())
 
 
 def entry_of(group: Sequence[Result], measure: Measure, with_paper: bool = False) -> Entry:
@@ -59,8 +67,8 @@ def entry_of(group: Sequence[Result], measure: Measure, with_paper: bool = False
         return gap if paper is None else Gap(f"{gap} ({paper:g})")
     values = [value for own in group if (value := measure.of(own)) is not None]
     if len(values) == len(group) and values:
-        return number_of(values, measure.digits, paper)
+        return replace(number_of(values, measure.digits, paper), failed=failures_in(group))
     # A loss is null once it is NaN, and a rate is null when there is nothing to count.
     if values or (measure.key in ("loss", "r2") and any(measure.key in r.summary for r in group)):
-        return Gap(f"no value in {len(group) - len(values)}/{len(group)}")
+        return Gap(failures_in(group) or f"no value in {len(group) - len(values)}/{len(group)}")
     return NOT_APPLICABLE

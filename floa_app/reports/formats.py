@@ -20,13 +20,13 @@ def _line(entry: Entry) -> str:
 
 
 def as_csv(table: Table) -> str:
-    """Numbers are not rounded, and a deviation or a paper's figure gets a column of its own."""
+    """Numbers are not rounded, and a deviation, a paper's figure or a mark gets its own column."""
     columns: list[list[object]] = []
     for title, *entries in zip(table.header, *table.rows, strict=True):
         columns.append([_inert(e) for e in (title, *entries)])
-        for suffix, part in (("sd", "deviation"), ("paper", "paper")):
+        for suffix, part in (("sd", "deviation"), ("paper", "paper"), ("failed", "failed")):
             values = [getattr(entry, part, None) for entry in entries]
-            if any(value is not None for value in values):
+            if any(value not in (None, "") for value in values):
                 columns.append([_inert(f"{title} {suffix}"), *values])
     text = io.StringIO()
     csv.writer(text).writerows(zip(*columns, strict=True))

@@ -7,6 +7,7 @@ from typing import Any
 
 from floa_app.errors import InputError, blame
 from floa_app.runs.folder import Line, RunFolder
+from floa_app.runs.summary import is_result
 from floa_app.settings.model import Settings, validate
 from floa_app.settings.reading import read_toml
 from floa_app.sweeps.folder import SweepFolder
@@ -24,6 +25,10 @@ class Result:
     @property
     def status(self) -> str:
         return str(self.summary.get("status", "missing"))
+
+    @property
+    def has_result(self) -> bool:
+        return is_result(self.summary)
 
     @property
     def attacked(self) -> bool:

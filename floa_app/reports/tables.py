@@ -13,6 +13,7 @@ from floa_app.reports.entries import (
     Number,
     Table,
     entry_of,
+    failures_in,
     gap_in,
     number_of,
 )
@@ -23,6 +24,7 @@ from floa_app.reports.results import Result, Results
 DROP = "Acc(50% − 0%)"
 _INCOMPLETE = Gap("incomplete")
 _MOST_REASONS = 12
+_FAILED = "A stalled run skipped every round, and a diverged one has no finite loss. Both count."
 
 
 @dataclass
@@ -46,6 +48,7 @@ class Matrices:
             f"Columns: {', '.join(panel.column_axes)}.": bool(panel.column_axes),
             "Mean ± standard deviation over the seeds.": max(map(len, groups)) > 1,
             "The paper's figure is in brackets.": with_paper,
+            _FAILED: any(map(failures_in, groups)),
             f"{DROP} is the most that half of the devices attacking costs, in points.": with_drop,
         }
         note = " ".join(text for text, applies in notes.items() if applies)
@@ -120,7 +123,7 @@ def runs_table(results: Results, measures: Sequence[Measure]) -> Table:
             own.status if own.status == "finished" else Gap(own.status),
             *(
                 Number(value, m.digits)
-                if own.status == "finished" and (value := m.of(own)) is not None
+                if own.has_result and (value := m.of(own)) is not None
                 else ""
                 for m in measures
             ),

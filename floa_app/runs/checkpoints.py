@@ -2,15 +2,18 @@
 
 import os
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from torch import Tensor
 
-from floa_app.errors import InputError
+from floa_app.errors import InputError, blame
 from floa_app.files import read_tensors, write_tensors
+from floa_app.parties.disk_store import DiskStore
 from floa_app.runs.folder import RunFolder
 from floa_app.runs.trail import Head
+from strategies.protocol.packets import digest
 
 FORMAT_VERSION = 1
 LOGS = ("audit.jsonl", "metrics.jsonl")
@@ -34,39 +37,52 @@ class Checkpoints:
         return sorted(int(path.stem.removeprefix("round-")) for path in paths)
 
     def read(self, round_: int) -> Checkpoint:
-        tensors, notes = read_tensors(self._path(round_), FORMAT_VERSION)
-        return Checkpoint(round_, tensors, Head(**notes["head"]), notes["log_sizes"])
+        tensors, notes = read_tensors(path := self._path(round_), FORMAT_VERSION)
+        with blame(f"{path} is damaged"):
+            facts = {"head": notes["head"], "log_sizes": notes["log_sizes"]}
+            if "digest" in notes and notes["digest"] != digest(tensors, facts):
+                raise InputError("it is not as it was written")
+            return Checkpoint(round_, tensors, Head(**notes["head"]), notes["log_sizes"])
 
     def write(self, round_: int, tensors: dict[str, Tensor], head: Head) -> None:
-        sizes = {name: self.folder.sync(name) for name in LOGS}
-        write_tensors(
-            self._path(round_), tensors, FORMAT_VERSION, True, head=vars(head), log_sizes=sizes
-        )
+        facts = {"head": vars(head), "log_sizes": {name: self.folder.sync(name) for name in LOGS}}
+        notes = {**facts, "digest": digest(tensors, facts)}
+        write_tensors(self._path(round_), tensors, FORMAT_VERSION, True, **notes)
 
-    def thin(self, every: int, keep: int) -> list[int]:
-        """Keep the newest, and the last `keep` at multiples of `every`. Returns their rounds."""
+    def thin(self, every: int, keep: int) -> None:
+        """Keep the newest, and the last `keep` at multiples of `every`."""
         rounds = self.rounds()
         kept = {*[round_ for round_ in rounds if round_ % every == 0][-keep:], *rounds[-1:]}
         for round_ in set(rounds) - kept:
             self._path(round_).unlink()
-        return sorted(kept)
 
     def choose(self, round_: int) -> Checkpoint:
         """That round's, or for 0 the newest. Before the first, an empty one of round 0."""
         rounds = self.rounds()
         if round_ and round_ not in rounds:
             raise InputError(f"resume-from = {round_}, but the checkpoints are of rounds {rounds}")
-        chosen = (
-            self.read(round_ or rounds[-1])
-            if rounds
-            else Checkpoint(0, {}, Head(), dict.fromkeys(LOGS, 0))
-        )
-        for name, size in chosen.log_sizes.items():
+        if not rounds:
+            return Checkpoint(0, {}, Head(), dict.fromkeys(LOGS, 0))
+        try:
+            return self._whole(round_ or rounds[-1])
+        except InputError as damage:
+            whole = next(filter(self._is_whole, reversed(rounds)), None)
+            way_on = f"use resume-from={whole}" if whole else "no other checkpoint is whole"
+            raise InputError(f"{damage}; {way_on}") from damage
+
+    def _is_whole(self, round_: int) -> bool:
+        with suppress(InputError):
+            return bool(self._whole(round_))
+        return False
+
+    def _whole(self, round_: int) -> Checkpoint:
+        """With the logs and the parties' state that belong to it."""
+        checkpoint = self.read(round_)
+        for name, size in checkpoint.log_sizes.items():
             if self.folder.size(name) < size:
-                raise InputError(
-                    f"{self.folder.path / name} is shorter than at round {chosen.round}"
-                )
-        return chosen
+                raise InputError(f"{self.folder.path / name} is shorter than at round {round_}")
+        DiskStore(self.folder.parties).require_readable(round_)
+        return checkpoint
 
     def rewind(self, checkpoint: Checkpoint) -> None:
         """Make the folder what it was at the checkpoint. What came after moves to `abandoned/`."""

@@ -70,6 +70,8 @@ class LogDisplay(Display):
                 self._notice(f"Round {round_}: no verdict from auditor {number}", failure)
         if result.skipped:
             self._notice(f"Round {round_} leaves the model as it is", result.skipped)
+        for warning in result.warnings:
+            self._notice("Warning", warning)
         self._show(round_, f"{self._quality}{_attackers(line)}".removeprefix(", "))
 
     def plot(self, lines: Sequence[Line], folder: RunFolder) -> None:

@@ -8,7 +8,7 @@ from flwr.common import log
 
 from floa_app.errors import InputError, RunError, describe
 from floa_app.runs.display import LogDisplay
-from strategies.aggregator import AuditorLostError
+from strategies.audit.judge import AuditorLostError
 
 _EXPLAINED = (InputError, RunError, AuditorLostError, OSError)
 

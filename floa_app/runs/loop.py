@@ -1,10 +1,9 @@
-"""The rounds of a run (Algorithm 1, line 2), on any engine."""
+"""A run: its rounds, on any engine, and what is recorded and committed after each."""
 
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Protocol
 
 from floa_app.errors import InputError, RunError, describe
 from floa_app.files import write_tensors
@@ -14,23 +13,14 @@ from floa_app.runs import measures, trail
 from floa_app.runs.checkpoints import Checkpoint, Checkpoints
 from floa_app.runs.display import Display
 from floa_app.runs.folder import FORMAT_VERSION, Line, RunFolder
-from floa_app.runs.summary import summarise
+from floa_app.runs.rounds import Engine, rounds
+from floa_app.runs.summary import failure_of, summarise
 from floa_app.settings.model import Settings
-from floa_app.training.state import StateStore
-from strategies.aggregator import Aggregator
 from strategies.protocol.global_model import GlobalModel
 from strategies.protocol.packets import prefixed, under
 from strategies.results import RoundResult
 
 _ROUNDS_WITHOUT_DEVICES = 3
-
-
-class Engine(Protocol):
-    @property
-    def store(self) -> StateStore: ...
-    @property
-    def aggregator(self) -> Aggregator: ...
-    def play(self, round_: int, model: GlobalModel) -> RoundResult: ...
 
 
 @dataclass
@@ -71,7 +61,10 @@ class Run:
                 raise
             if not self.settings.checkpoint_every:
                 self.folder.remove_state()
-            summary = self._conclude()
+            failure, cause = failure_of(self.lines)
+            summary = self._conclude(cause, failure)
+        if failure:
+            raise RunError(cause)
         self.display.end(summary, self.folder)
         return summary
 
@@ -89,21 +82,23 @@ class Run:
                 model.layout, start.tensors["weights"], under("buffer", start.tensors)
             )
             model = saved.to(self.experiment.device)
-            engine.aggregator.load_state_dict(under("server", start.tensors))
+            engine.server.load_state_dict(under("server", start.tensors))
         evaluate = self.evaluate or measures.evaluation(self.experiment)
         misbehaves = None if self.deployed else self.experiment.threats.misbehaves
-        for round_ in range(start.round + 1, settings.num_server_rounds + 1):
-            began = time.monotonic()
-            result = engine.play(round_, model)
+        last, began = settings.num_server_rounds, time.monotonic()
+        for round_, result in rounds(engine, model, last, start.round, self.checkpoints.rounds):
             model = result.model
             audit = measures.audit_lines(round_, result, misbehaves)
             line = measures.round_line(round_, result, audit, time.monotonic() - began)
-            if round_ % settings.evaluate_every == 0 or round_ == settings.num_server_rounds:
+            if round_ % settings.evaluate_every == 0 or round_ == last:
                 line = evaluate(model) | line
             self._record(audit, line)
             self._commit(round_, model, engine)
             self.display.advance(line, result)
             self._require_devices(result)
+            began = time.monotonic()
+        if engine.server.judge.unaudited_rounds == len(self.lines) and not settings.observe:
+            raise RunError(f"every round was skipped: {self.lines[-1]['skipped']}")
         self._save_model(model)
 
     def _record(self, audit: list[Line], line: Line) -> None:
@@ -117,11 +112,9 @@ class Run:
         every, last = self.settings.checkpoint_every, round_ == self.settings.num_server_rounds
         if self.deployed or (every and (last or round_ % every == 0)):
             engine.store.flush()
-            tensors = {**model.pack().tensors, **prefixed("server", engine.aggregator.state_dict())}
+            tensors = {**model.pack().tensors, **prefixed("server", engine.server.state_dict())}
             self.checkpoints.write(round_, tensors, self.head)
-        engine.store.prune(
-            round_, self.checkpoints.thin(every or round_, self.settings.keep_checkpoints)
-        )
+        self.checkpoints.thin(every or round_, self.settings.keep_checkpoints)
 
     def _require_devices(self, result: RoundResult) -> None:
         """Refused updates are a result. Devices that never answer are a broken run."""
@@ -139,8 +132,9 @@ class Run:
             self.folder.path / "model.safetensors", state, FORMAT_VERSION, **data.description()
         )
 
-    def _conclude(self, error: str = "") -> Line:
+    def _conclude(self, error: str, failure: str = "") -> Line:
         summary = summarise(self.lines, time.monotonic() - self.started, error)
+        summary |= {"failure": failure} if failure else {}
         summary |= {"audit-lines": self.head.lines, "audit-hash": self.head.hash}
         self.folder.write_summary(summary)
         return summary

@@ -20,6 +20,7 @@ def audit_lines(
     round_: int, result: RoundResult, misbehaves: Callable[[int, int], bool] | None
 ) -> list[Line]:
     """`misbehaves` is known only in a simulation."""
+    signed = {name: header for name, header in result.verdicts.items() if "signature" in header}
     lines: list[Line] = []
     for record in result.records:
         line = {"round": round_, **vars(record)}
@@ -29,8 +30,8 @@ def audit_lines(
             line["observed"] = True
         if record.device in result.pulls:
             line["auditors"] = list(result.pulls[record.device])
-        if result.signed_verdicts and not lines:
-            line["verdicts"] = result.signed_verdicts
+        if signed and not lines:
+            line["verdicts"] = signed
         lines.append(line)
     return lines
 

@@ -2,14 +2,8 @@
 
 from floa_app.errors import InputError
 from floa_app.runs.folder import RunFolder
-from floa_app.settings.model import Settings, canonical_key, validate
+from floa_app.settings.model import Settings, Trait, canonical_key, keys_of, validate
 from floa_app.settings.reading import read_toml
-
-_MAY_CHANGE = {
-    *("num-server-rounds", "evaluate-every", "round-timeout", "quorum", "observe"),
-    *("engine", "accelerator", "num-supernodes", "ray-address", "data-dir", "include"),
-    *("output-dir", "resume", "resume-from", "checkpoint-every", "keep-checkpoints"),
-}
 
 
 def resumed_settings(settings: Settings, folder: RunFolder) -> Settings:
@@ -23,6 +17,6 @@ def resumed_settings(settings: Settings, folder: RunFolder) -> Settings:
     if saved["detector"]:
         given["detector"] = saved["detector"] = str(folder.path / "detector.safetensors")
     for key, value in given.items():
-        if value != saved[key] and key not in _MAY_CHANGE:
+        if value != saved[key] and key not in keys_of(Trait.MAY_CHANGE):
             raise InputError(f"cannot resume with {key} = {value!r}: the run has {saved[key]!r}")
     return validate(saved | given)

@@ -1,5 +1,6 @@
 """`summary.json`, from the lines of `metrics.jsonl`."""
 
+import math
 from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
@@ -37,6 +38,25 @@ def summarise(lines: Sequence[Line], seconds: float, error: str = "") -> Line:
         "auditor-bytes-per-round": _mean(traffic),
         "device-bytes-per-round": _mean(column("device-bytes")),
     }
+
+
+def failure_of(lines: Sequence[Line]) -> tuple[str, str]:
+    """The kind and the cause, if a run that played all its rounds has no model worth the name."""
+    if all(line["skipped"] for line in lines):
+        return "stalled", f"every round was skipped, last because: {lines[-1]['skipped']}"
+    loss = summarise(lines, 0).get("loss", 0)
+    if (loss is not None and math.isfinite(loss)) or any(line.get("attackers") for line in lines):
+        return "", ""
+    known = "attackers" in lines[0]
+    return "diverged", (
+        f"the loss is not finite{', though nobody attacks' if known else ''}; "
+        "lower learning-rate or server-learning-rate, or set clip-norm"
+    )
+
+
+def is_result(summary: Line) -> bool:
+    """Whether the run played all its rounds, so that starting it again would change nothing."""
+    return summary.get("status") == "finished" or "failure" in summary
 
 
 def _mean(values: Sequence[Any]) -> Any:

@@ -1,24 +1,28 @@
 """`floa verify`: find the first line of an audit log that is not as the run wrote it."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import groupby
-
-import torch
+from collections.abc import Iterator, Sequence
 
 from floa_app.errors import InputError, RunError
 from floa_app.runs.checkpoints import Checkpoints
 from floa_app.runs.folder import Line, RunFolder
+from floa_app.runs.signed_rounds import Signatures, plain_key, unproved
 from floa_app.runs.trail import Head, line_hash
-from strategies.audit.messages import read_verdict
-from strategies.audit.panel import merge
-from strategies.audit.signing import check_signature
+from floa_app.settings.model import validate
+from floa_app.settings.reading import read_toml
 
 
-def verify(folder: RunFolder, pinned: Sequence[str] = ()) -> str:
-    """Say what was checked, or raise `RunError`. `pinned` are auditors' public keys known apart."""
-    keys: Mapping[str, str] = folder.read_json("run.json").get("auditor-keys", {})
-    if strangers := set(pinned) - set(keys.values()):
+def verify(folder: RunFolder, pinned: Sequence[str] = (), complete: bool = False) -> str:
+    """Say what was checked and what was not, or raise `RunError`.
+
+    `pinned` are auditors' public keys that are known from elsewhere; all of them if `complete`.
+    """
+    given = set(map(plain_key, pinned))
+    if complete and not given:
+        raise InputError("--all-keys needs each auditor's key, with --key")
+    named = folder.read_json("run.json").get("auditor-keys", {})
+    signatures = Signatures({name: plain_key(key) for name, key in named.items()})
+    if strangers := given - set(signatures.keys.values()):
         raise RunError(f"the run does not name the key {min(strangers)} among its auditors'")
     end = _recorded_end(folder)
     path = folder.path / "audit.jsonl"
@@ -26,13 +30,16 @@ def verify(folder: RunFolder, pinned: Sequence[str] = ()) -> str:
     if len(lines) < end.lines:
         raise RunError(f"the log is cut short: line {len(lines) + 1} of {end.lines} is missing")
     if end.lines and lines[end.lines - 1]["hash"] != end.hash:
-        _check_verdicts(lines, keys)
+        signatures.check(lines)
         raise RunError(
             f"the log was rewritten: line {end.lines} has another hash than the run recorded"
         )
     if len(lines) > end.lines and (folder.path / "summary.json").exists():
         raise RunError(f"line {end.lines + 1} was added after the run ended")
-    return f"{len(lines)} lines and {_check_verdicts(lines, keys)} signatures are intact."
+    signatures.check(lines)
+    expected = validate(read_toml(folder.path / "settings.toml")).num_auditors if given else 0
+    found = f"{len(lines)} lines and {signatures.count} signatures are intact."
+    return "\n".join([found, *unproved(signatures, given, complete, expected)])
 
 
 def _recorded_end(folder: RunFolder) -> Head:
@@ -75,45 +82,3 @@ def _parse(text: bytes) -> Line:
     except (ValueError, RecursionError):
         return {}
     return line if isinstance(line, dict) else {}
-
-
-def _check_verdicts(lines: Sequence[Line], keys: Mapping[str, str]) -> int:
-    """Someone who rewrites the whole chain still cannot sign for the auditors."""
-    count, previous = 0, ""
-    for _, group in groupby(lines if keys else [], key=lambda line: line["round"]):
-        own = list(group)
-        try:
-            count += _check_round(own, keys, previous)
-        except (KeyError, TypeError, ValueError) as error:
-            raise RunError(f"line {own[0]['line']} was changed: {error}") from error
-        previous = own[-1]["hash"]
-    return count
-
-
-def _check_round(lines: Sequence[Line], keys: Mapping[str, str], previous: str) -> int:
-    signed, judged = (
-        lines[0].get("verdicts", {}),
-        [line for line in lines if line["score"] is not None],
-    )
-    for name, verdict in signed.items():
-        check_signature(verdict, keys[name])
-        if verdict["log-hash"] != previous or verdict["round"] != lines[0]["round"]:
-            raise RunError(
-                f"the log was rewritten before line {lines[0]['line']}, where {name} signed another"
-            )
-    if not judged:
-        return len(signed)
-    if 2 * len(signed) <= len(keys):
-        raise ValueError("its scores lack the auditors' signatures")
-    devices = next(iter(signed.values()))["devices"]
-    if devices != [line["device"] for line in judged]:
-        raise ValueError("the auditors judged other devices")
-    merged = merge([read_verdict(verdict, len(devices)) for verdict in signed.values()]).verdict
-    for line, score, scale, weight in zip(
-        judged, merged.scores, merged.scales, merged.weights, strict=True
-    ):
-        weight = torch.tensor(1 / len(judged)) if line.get("observed") else weight
-        found = torch.tensor([line["score"], line["scale"], line["weight"]], dtype=torch.float64)
-        if not torch.allclose(found, torch.stack([score, scale, weight]), rtol=1e-6, atol=0):
-            raise RunError(f"line {line['line']} was changed: the auditors signed another verdict")
-    return len(signed)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from enum import Flag, auto
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -51,8 +52,29 @@ PathText = Annotated[str, BeforeValidator(_path)]
 _WORD = BeforeValidator(_word)
 
 
-def _setting(default: Scalar, text: str, **limits: Any) -> Any:
-    return Field(default, description=text, **limits)
+class Trait(Flag):
+    """What a setting is to the code that treats all settings alike."""
+
+    AGREED = auto()
+    """A deployment's parties must have the same value."""
+    MAY_CHANGE = auto()
+    """A run may be resumed with another value."""
+    NO_PART_OF_A_RESULT = auto()
+    SIMULATED = auto()
+    """It is not handed on to a deployment."""
+    PROBLEM = auto()
+    """It shapes the data or the model."""
+
+
+_AGREED, _MAY_CHANGE = Trait.AGREED, Trait.MAY_CHANGE
+_SIMULATED, _PROBLEM = Trait.SIMULATED, Trait.PROBLEM
+_INCIDENTAL = Trait.NO_PART_OF_A_RESULT | Trait.MAY_CHANGE
+
+
+def _setting(default: Scalar, text: str, *traits: Trait, **limits: Any) -> Any:
+    field = Field(default, description=text, **limits)
+    field.metadata += traits
+    return field
 
 
 class Settings(BaseModel):
@@ -70,27 +92,38 @@ class Settings(BaseModel):
 
     # Data
     dataset: PathText = _setting(
-        "digits", "A name, a hub id, or the path of a table or a folder of images."
+        "digits",
+        "A name, a hub id, or the path of a table or a folder of images.",
+        _SIMULATED,
+        _PROBLEM,
     )
     data_dir: PathText = _setting(
-        "", "Holds a named data set's files. Without it, the hub is used."
+        "",
+        "Holds a named data set's files. Without it, the hub is used.",
+        _INCIDENTAL,
+        _SIMULATED,
+        _PROBLEM,
     )
     label: str = _setting(
-        "", "The column to predict; for a regression, several with commas between."
+        "", "The column to predict; for a regression, several with commas between.", _PROBLEM
     )
-    test_dataset: PathText = _setting("", "A table to test on. Without it, a fifth is set aside.")
+    test_dataset: PathText = _setting(
+        "", "A table to test on. Without it, a fifth is set aside.", _SIMULATED, _PROBLEM
+    )
     objective: Annotated[Literal["auto", "classification", "regression"], _WORD] = _setting(
-        "auto", "For a table: `classification`, `regression`, or `auto` to tell from the label."
+        "auto",
+        "For a table: `classification`, `regression`, or `auto` to tell from the label.",
+        _PROBLEM,
     )
     categorical_columns: str = _setting(
-        "", "Columns of numbers that are categories, with commas between."
+        "", "Columns of numbers that are categories, with commas between.", _PROBLEM
     )
-    ignore_columns: str = _setting("", "Columns to leave out, with commas between.")
+    ignore_columns: str = _setting("", "Columns to leave out, with commas between.", _PROBLEM)
     decimal: Literal["", ".", ","] = _setting(
-        "", "A table's decimal mark, if its cells leave doubt."
+        "", "A table's decimal mark, if its cells leave doubt.", _PROBLEM
     )
     image_size: Int = _setting(
-        0, "Crop and scale images to this side; 0 keeps them.", ge=0, le=4096
+        0, "Crop and scale images to this side; 0 keeps them.", _PROBLEM, ge=0, le=4096
     )
     validation_fraction: Float = _setting(
         0.0, "The share of the training data that is set aside for validation.", ge=0, lt=1
@@ -105,74 +138,115 @@ class Settings(BaseModel):
     root_size: Int = _setting(100, "Root examples, unless the split decides their number.", ge=1)
 
     # Model
-    task: str = _setting("", "`module:factory` for your own model and data.")
-    task_options: str = _setting("", "`key=value` pairs for the task's factory.")
-    model: Name = _setting("mlp", "`mlp`, `cnn`, `resnet18`, `resnet50` or `module:factory`.")
-    model_options: str = _setting("", "`key=value` pairs for the model's factory.")
-    hidden_size: Int = _setting(64, "Hidden units of the MLP.", ge=1, le=1 << 20)
-    initial_model: PathText = _setting("", "A safetensors file, or a run's folder, to start from.")
-    include: str = _setting("", "Your own Python files and folders, separated by commas.")
+    task: str = _setting("", "`module:factory` for your own model and data.", _AGREED, _PROBLEM)
+    task_options: str = _setting("", "`key=value` pairs for the task's factory.", _PROBLEM)
+    model: Name = _setting(
+        "mlp", "`mlp`, `cnn`, `resnet18`, `resnet50` or `module:factory`.", _AGREED, _PROBLEM
+    )
+    model_options: str = _setting(
+        "", "`key=value` pairs for the model's factory.", _AGREED, _PROBLEM
+    )
+    hidden_size: Int = _setting(64, "Hidden units of the MLP.", _AGREED, _PROBLEM, ge=1, le=1 << 20)
+    initial_model: PathText = _setting(
+        "", "A safetensors file, or a run's folder, to start from.", _PROBLEM
+    )
+    include: str = _setting(
+        "", "Your own Python files and folders, separated by commas.", _INCIDENTAL
+    )
 
     # Federation
     num_devices: Int = _setting(20, "Simulated devices.", ge=1, le=1_000_000)
     fraction_train: Float = _setting(0.5, "The share of devices in each round.", gt=0, le=1)
-    num_server_rounds: Int = _setting(60, "Rounds.", ge=1)
-    evaluate_every: Int = _setting(1, "Rounds between evaluations. The last is always one.", ge=1)
+    num_server_rounds: Int = _setting(60, "Rounds.", _MAY_CHANGE, ge=1)
+    evaluate_every: Int = _setting(
+        1, "Rounds between evaluations. The last is always one.", _MAY_CHANGE, ge=1
+    )
     server_learning_rate: Float = _setting(
         1.0, "μ, the factor on the aggregated step.", gt=0, le=1e6
     )
     upload: Annotated[Literal["float32", "bfloat16", "int8"], _WORD] = _setting(
-        "float32", "How updates travel: `float32`, `bfloat16` or `int8`."
+        "float32", "How updates travel: `float32`, `bfloat16` or `int8`.", _AGREED
     )
-    round_timeout: Float = _setting(3600.0, "Seconds to wait for a node's reply on Flower.", gt=0)
+    round_timeout: Float = _setting(
+        3600.0, "Seconds to wait for a node's reply on Flower.", _MAY_CHANGE, gt=0
+    )
     quorum: Int = _setting(
-        1, "A round with fewer admitted updates leaves the model as it is.", ge=1
+        1, "A round with fewer admitted updates leaves the model as it is.", _MAY_CHANGE, ge=1
     )
 
     # Local training
-    trainer: Name = _setting("", "A trainer's name, or `module:name`. By default the strategy's.")
-    trainer_options: str = _setting("", "`key=value` pairs for the trainer.")
-    local_steps: Int = _setting(5, "E, the batches that a device trains on in a round.", ge=1)
-    local_epochs: Int = _setting(0, "If above 0, passes over the data in place of steps.", ge=0)
-    batch_size: Int = _setting(50, "Examples in a batch.", ge=1)
-    learning_rate: Float = _setting(0.1, "η, the devices' learning rate.", gt=0, le=1e6)
-    learning_rate_decay: Float = _setting(1.0, "The factor on η after each round.", gt=0, le=1)
-    weight_decay: Float = _setting(0.0, "Adds this times the weights to each gradient.", ge=0)
-    clip_norm: Float = _setting(0.0, "If above 0, the largest norm of a gradient.", ge=0)
-    augment: bool = _setting(False, "Flip and crop training images at random.")
-    device_momentum: Float = _setting(
-        0.0, "If above 0, devices send a running mean of their updates.", ge=0, lt=1
+    trainer: Name = _setting(
+        "", "A trainer's name, or `module:name`. By default the strategy's.", _AGREED
     )
-    alpha: Float = _setting(1.0, "α: the proximal term is (w − W)/α. The paper has 0.1.", gt=0)
-    beta: Float = _setting(0.1, "β, the weight of the gradient after the ascent step.", ge=0, le=1)
+    trainer_options: str = _setting("", "`key=value` pairs for the trainer.", _AGREED)
+    local_steps: Int = _setting(
+        5,
+        "E, the batches that a device trains on in a round; a million at most.",
+        _AGREED,
+        ge=1,
+        le=1_000_000,
+    )
+    local_epochs: Int = _setting(
+        0,
+        "If above 0, passes over the data in place of steps; a million at most.",
+        _AGREED,
+        ge=0,
+        le=1_000_000,
+    )
+    batch_size: Int = _setting(50, "Examples in a batch.", _AGREED, ge=1)
+    learning_rate: Float = _setting(0.1, "η, the devices' learning rate.", _AGREED, gt=0, le=1e6)
+    learning_rate_decay: Float = _setting(
+        1.0, "The factor on η after each round.", _AGREED, gt=0, le=1
+    )
+    weight_decay: Float = _setting(
+        0.0, "Adds this times the weights to each gradient.", _AGREED, ge=0
+    )
+    clip_norm: Float = _setting(0.0, "If above 0, the largest norm of a gradient.", _AGREED, ge=0)
+    augment: bool = _setting(False, "Flip and crop training images at random.", _AGREED, _PROBLEM)
+    device_momentum: Float = _setting(
+        0.0, "If above 0, devices send a running mean of their updates.", _AGREED, ge=0, lt=1
+    )
+    alpha: Float = _setting(
+        1.0, "α: the proximal term is (w − W)/α. The paper has 0.1.", _AGREED, gt=0
+    )
+    beta: Float = _setting(
+        0.1, "β, the weight of the gradient after the ascent step.", _AGREED, ge=0, le=1
+    )
 
     # Defence
     strategy: Name = _setting(
-        "fl-oa", "A rule's name or `module:name`, after any steps: `nnm+median`."
+        "fl-oa", "A rule's name or `module:name`, after any steps: `nnm+median`.", _AGREED
     )
-    strategy_options: str = _setting("", "`key=value` pairs for the rule.")
-    kappa: Float = _setting(0.3, "κ, the share of coordinates that FL-OA audits.", gt=0, le=1)
-    observe: bool = _setting(False, "Log the strategy's scores, but average all updates.")
+    strategy_options: str = _setting("", "`key=value` pairs for the rule.", _AGREED)
+    kappa: Float = _setting(
+        0.3, "κ, the share of coordinates that FL-OA audits.", _AGREED, gt=0, le=1
+    )
+    observe: bool = _setting(
+        False, "Log the strategy's scores, but average all updates.", _MAY_CHANGE
+    )
     num_auditors: Int = _setting(1, "Auditors, each with root data of its own.", ge=1, le=15)
     detector: PathText = _setting("", "A saved detector for `deepsa`. Without it, one is trained.")
     assumed_attackers: Int = _setting(
         -1,
-        "The f of rules such as Krum. -1 takes a round's mean attackers, as the rule allows.",
+        "The f of rules such as Krum. -1 takes a round's mean attackers, lowered to what the "
+        "rule allows for the updates admitted.",
         ge=-1,
     )
 
     # Attack
-    attack: Name = _setting("sign-flip", "`none`, an attack's name, or `module:name`.")
-    attack_options: str = _setting("", "`key=value` pairs for the attack.")
+    attack: Name = _setting("sign-flip", "`none`, an attack's name, or `module:name`.", _SIMULATED)
+    attack_options: str = _setting("", "`key=value` pairs for the attack.", _SIMULATED)
     attack_fraction: Float = _setting(0.5, "The share of devices that attack.", ge=0, le=1)
     attack_start: Int = _setting(1, "The first round in which they strike.", ge=1)
     attack_every: Int = _setting(1, "They strike once in this many rounds.", ge=1)
     attack_probability: Float = _setting(
         1.0, "The chance that an attacker strikes in such a round.", ge=0, le=1
     )
-    lying_auditors: Int = _setting(0, "Simulated auditors that side with the attackers.", ge=0)
-    fault: Name = _setting("none", "A fault such as `unreliable-1`, beside the attack.")
-    fault_options: str = _setting("", "`key=value` pairs for that fault.")
+    lying_auditors: Int = _setting(
+        0, "Simulated auditors that side with the attackers.", _SIMULATED, ge=0
+    )
+    fault: Name = _setting("none", "A fault such as `unreliable-1`, beside the attack.", _SIMULATED)
+    fault_options: str = _setting("", "`key=value` pairs for that fault.", _SIMULATED)
     fault_fraction: Float = _setting(
         1.0, "The share of devices that can have that fault.", ge=0, le=1
     )
@@ -182,33 +256,60 @@ class Settings(BaseModel):
 
     # Running
     engine: Annotated[Literal["local", "flower"], _WORD] = _setting(
-        "local", "`local` (one process) or `flower`. `flwr run` defaults to `flower`."
+        "local", "`local` (one process) or `flower`. `flwr run` defaults to `flower`.", _INCIDENTAL
     )
     accelerator: Annotated[Literal["auto", "cpu", "cuda"], _WORD] = _setting(
-        "auto", "`cpu`, `cuda`, or `auto` for CUDA where there is a GPU."
+        "auto", "`cpu`, `cuda`, or `auto` for CUDA where there is a GPU.", _INCIDENTAL
     )
     num_supernodes: Int = _setting(
         0,
         "Flower nodes that `floa run` starts, the auditor among them; 0 suits the hardware.",
+        _INCIDENTAL,
         ge=0,
+        le=1_000_001,
     )
-    ray_address: str = _setting("", "`host:port` of a Ray cluster for `floa run` to use.")
+    ray_address: str = _setting(
+        "", "`host:port` of a Ray cluster for `floa run` to use.", _INCIDENTAL
+    )
     seed: Int = _setting(
-        0, "Fixes the split, the model, the attackers and every draw.", ge=0, lt=2**32
+        0, "Fixes the split, the model, the attackers and every draw.", _AGREED, ge=0, lt=2**32
     )
-    output_dir: PathText = _setting("", "The run's folder. By default a new one in `runs/`.")
-    checkpoint_every: Int = _setting(10, "Rounds between checkpoints; 0 for none.", ge=0)
-    keep_checkpoints: Int = _setting(3, "How many of them to keep.", ge=1)
+    output_dir: PathText = _setting(
+        "", "The run's folder. By default a new one in `runs/`.", _INCIDENTAL, _SIMULATED
+    )
+    checkpoint_every: Int = _setting(
+        10, "Rounds between checkpoints; 0 for none.", _INCIDENTAL, ge=0
+    )
+    keep_checkpoints: Int = _setting(3, "How many of them to keep.", _INCIDENTAL, ge=1)
     resume: bool = _setting(
-        False, "Go on from the last checkpoint in `output-dir`, if there is one."
+        False,
+        "Go on from the last checkpoint in `output-dir`, if there is one.",
+        _INCIDENTAL,
+        _SIMULATED,
     )
-    resume_from: Int = _setting(0, "Go back to this round's checkpoint, and on from there.", ge=0)
+    resume_from: Int = _setting(
+        0, "Go back to this round's checkpoint, and on from there.", _INCIDENTAL, _SIMULATED, ge=0
+    )
 
     def as_config(self) -> dict[str, Scalar]:
         return self.model_dump(by_alias=True)
 
     def changed(self, **values: Scalar) -> "Settings":
         return validate({**self.as_config(), **{canonical_key(k): v for k, v in values.items()}})
+
+
+def keys_of(trait: Trait) -> set[str]:
+    """The settings that have the trait."""
+    return {
+        str(field.alias)
+        for field in Settings.model_fields.values()
+        if any(isinstance(own, Trait) and trait in own for own in field.metadata)
+    }
+
+
+def names_of(trait: Trait) -> set[str]:
+    """The same as attributes of `Settings`."""
+    return {key.replace("-", "_") for key in keys_of(trait)}
 
 
 def canonical_key(key: str) -> str:

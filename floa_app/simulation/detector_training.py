@@ -9,7 +9,8 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from floa_app.errors import RunError
 from floa_app.parties.experiment import Experiment
 from floa_app.parties.threats import Threats
-from floa_app.simulation.local_engine import LocalEngine
+from floa_app.runs.rounds import rounds
+from floa_app.simulation.local_engine import local_engine
 from floa_app.training.network import seeded
 from floa_app.training.state import StateStore
 from strategies.rules import Context, Rule, Verdict
@@ -43,11 +44,11 @@ class _Recorder(Rule):
         return Verdict.of(updates.new_ones(len(updates)))
 
 
-def train_detector(clean: Experiment, rounds: int, store: StateStore) -> Detector:
+def train_detector(clean: Experiment, count: int, store: StateStore) -> Detector:
     """`clean` must have another seed than any run that the detector is to judge."""
     with seeded(derive_seed(clean.seed, "detector")):
         detector = Detector(clean.initial_model.layout)
-        seen = _record(clean, rounds, store, detector.coordinates)
+        seen = _record(clean, count, store, detector.coordinates)
         detector.unit.fill_(max(float(_size(seen[:, 0] - seen[:, 1]).median()), 1e-12))
         optimizer = torch.optim.Adam(detector.parameters(), lr=0.01)
         for _ in range(_STEPS):
@@ -59,18 +60,16 @@ def train_detector(clean: Experiment, rounds: int, store: StateStore) -> Detecto
     return detector
 
 
-def _record(clean: Experiment, rounds: int, store: StateStore, coordinates: Tensor) -> Tensor:
+def _record(clean: Experiment, count: int, store: StateStore, coordinates: Tensor) -> Tensor:
     recorder = _Recorder(coordinates)
-    engine = LocalEngine(replace(clean, threats=Threats(()), make_rule=lambda: recorder), store)
-    model = clean.initial_model
-    for round_ in range(1, rounds + 1):
-        result = engine.play(round_, model)
-        model = result.model
-        store.prune(round_)
+    engine = local_engine(replace(clean, threats=Threats(()), make_rule=lambda: recorder), store)
+    cause = ""
+    for _, result in rounds(engine, clean.initial_model, count):
+        cause = result.records[0].reason
         if len(recorder.seen) > _MOST_UPLOADS:
             recorder.seen = recorder.seen[::2]
     if not recorder.seen:
-        raise RunError(f"the clean run that trains the detector failed: {result.records[0].reason}")
+        raise RunError(f"the clean run that trains the detector failed: {cause}")
     return torch.stack(recorder.seen)
 
 

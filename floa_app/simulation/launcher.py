@@ -10,28 +10,11 @@ from pathlib import Path
 
 import tomli_w
 
+from floa_app.flower_apps import write_app
 from floa_app.processes import free_port, running, search_path, wait_for_port
 from floa_app.settings.model import Scalar
 
 _LAST_WORD = "progress.png"
-
-
-def write_app(folder: Path, config: Mapping[str, Scalar], package: str = "floa_app") -> None:
-    """An app that holds only settings. Its components are the installed package's."""
-    components = {
-        "serverapp": f"{package}.server_app:app",
-        "clientapp": f"{package}.client_app:app",
-    }
-    app = {"publisher": "floa", "components": components, "config": dict(config)}
-    project = {
-        "name": "floa-run",
-        "version": "1.0.0",
-        "description": "One run",
-        "license": "Apache-2.0",
-    }
-    folder.mkdir(parents=True, exist_ok=True)
-    text = tomli_w.dumps({"project": project, "tool": {"flwr": {"app": app}}})
-    (folder / "pyproject.toml").write_text(text, encoding="utf-8")
 
 
 @dataclass(frozen=True)
@@ -50,15 +33,11 @@ class SuperLink:
         wait_for_port(self.port, self.process, self.home / "superlink.log")
         options = " ".join(f"{key}={value}" for key, value in federation.items())
         command = ["flwr", "run", str(app), "--stream", "--federation-config", options, *more]
-        with subprocess.Popen(
-            command, env=self.environment, stdout=subprocess.PIPE, text=True
-        ) as stream:
+        with running(command, self.environment, subprocess.PIPE) as stream:
             for line in stream.stdout or ():
-                print(line, end="", flush=True)
-                if line.rstrip().endswith(
-                    _LAST_WORD
-                ):  # Flower would take seconds more to wind down
-                    stream.kill()
+                print(text := line.decode(errors="replace"), end="", flush=True)
+                if text.rstrip().endswith(_LAST_WORD):  # Flower would take seconds to wind down
+                    break
 
 
 @contextmanager

@@ -1,37 +1,43 @@
-"""A round in one process: the same packets as on Flower, handed over without a copy."""
+"""All parties in one process: the same packets as on Flower, handed over without a copy."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
 from floa_app.errors import describe
-from floa_app.parties.device import Node, train_request
+from floa_app.parties.auditor import audit
+from floa_app.parties.device import Devices
 from floa_app.parties.experiment import Experiment
-from floa_app.simulation.collusion import collude
+from floa_app.runs.rounds import Engine
+from floa_app.simulation.adversary import Adversary
 from floa_app.training.state import StateStore
 from strategies.protocol.global_model import GlobalModel
-from strategies.protocol.packets import Failure, Packet, Reply, unbundle
-from strategies.results import RoundResult
-from strategies.sampling import select_devices
+from strategies.protocol.packets import Failure, Packet, Reply
 
 
-class LocalEngine:
-    def __init__(self, experiment: Experiment, store: StateStore) -> None:
-        self.store = store
-        self.aggregator = experiment.make_aggregator()
-        self._experiment = experiment
-        self._node = Node(experiment, store)
+def local_engine(experiment: Experiment, store: StateStore) -> Engine:
+    transport = Adversary(InProcess(experiment, store), experiment, store)
+    return Engine(experiment.make_server(), transport, store)
 
-    def play(self, round_: int, model: GlobalModel) -> RoundResult:
-        experiment = self._experiment
-        everyone = range(len(experiment.split.devices))
-        selected = select_devices(everyone, experiment.fraction_train, experiment.seed, round_)
-        sent = unbundle(self._node.train(train_request(round_, model, selected)))
-        replies = collude(experiment, self.store, round_, model, sent)
-        return self.aggregator.aggregate(round_, model, replies, self._ask_auditors)
 
-    def _ask_auditors(self, request: Packet) -> list[Reply]:
-        return [self._ask(request, auditor) for auditor in range(self._experiment.auditors)]
+@dataclass(frozen=True)
+class InProcess:
+    experiment: Experiment
+    store: StateStore
 
-    def _ask(self, request: Packet, auditor: int) -> Reply:
+    def devices(self) -> Sequence[int]:
+        return range(len(self.experiment.split.devices))
+
+    def collect(
+        self, round_: int, model: GlobalModel, selected: Sequence[int]
+    ) -> Iterable[tuple[int, Reply]]:
+        return Devices(self.experiment, self.store).train(round_, model, selected).items()
+
+    def audit(self, request: Packet) -> Mapping[str, Reply]:
+        return {f"auditor-{k}": self._ask(request, k) for k in range(self.experiment.auditors)}
+
+    def _ask(self, request: Packet, number: int) -> Reply:
         try:
-            return self._node.audit(request, auditor)
+            return audit(self.experiment, self.store, request, number)
         except OSError:
             raise
         except Exception as error:

@@ -10,7 +10,7 @@ from floa_app.runs.loop import Run
 from floa_app.runs.resuming import resumed_settings
 from floa_app.settings.model import Settings
 from floa_app.simulation.detectors import with_detector
-from floa_app.simulation.local_engine import LocalEngine
+from floa_app.simulation.local_engine import local_engine
 
 
 def prepare(settings: Settings, display: Display) -> Run:
@@ -27,4 +27,4 @@ def prepare(settings: Settings, display: Display) -> Run:
 
 def run_locally(run: Run) -> Line:
     experiment = run.experiment
-    return run.complete(lambda: LocalEngine(experiment, store_for(experiment, run.folder.parties)))
+    return run.complete(lambda: local_engine(experiment, store_for(experiment, run.folder.parties)))

@@ -17,8 +17,8 @@ from floa_app.data.loading import canonical_name
 from floa_app.data.split import Split
 from floa_app.errors import RunError
 from floa_app.files import read_tensors, write_json, write_tensors
-from floa_app.parties.device import Node
 from floa_app.parties.disk_store import DiskStore
+from floa_app.parties.experiment import Experiment
 from floa_app.settings.model import Settings, validate
 
 _VERSION = 1
@@ -53,7 +53,7 @@ class Workspace:
 
 
 @lru_cache(maxsize=1)
-def open_node(workspace: Workspace) -> Node:
+def open_experiment(workspace: Workspace) -> Experiment:
     """Built once in each process, which may play any node."""
     if not workspace.manifest.exists():
         raise RunError(f"this node cannot see {workspace.path}; {NOT_SHARED}")
@@ -63,8 +63,7 @@ def open_node(workspace: Workspace) -> Node:
     root, validation, *devices = (
         p.numpy() for p in tensors["rows"].split(tensors["sizes"].tolist())
     )
-    experiment = assemble(validate(manifest["settings"]), Split(devices, root, validation))
-    return Node(experiment, workspace.store())
+    return assemble(validate(manifest["settings"]), Split(devices, root, validation))
 
 
 def absolute(settings: Settings) -> Settings:

@@ -11,8 +11,9 @@ from torch import Tensor
 from floa_app.assembly.experiment import assemble
 from floa_app.errors import InputError, RunError
 from floa_app.parties.stores import store_for
+from floa_app.runs.rounds import rounds
 from floa_app.settings.model import Settings
-from floa_app.simulation.local_engine import LocalEngine
+from floa_app.simulation.local_engine import local_engine
 from strategies.rules import Context, Verdict
 from strategies.rules.floa import FLOA, critical_mask, importance_of
 
@@ -38,12 +39,10 @@ def importance_study(settings: Settings) -> dict[str, Any]:
     rule, last = _Watched(settings.kappa), settings.num_server_rounds
     experiment = replace(assemble(settings), make_rule=lambda: rule)
     with tempfile.TemporaryDirectory() as scratch:
-        engine = LocalEngine(experiment, store_for(experiment, Path(scratch)))
-        model = experiment.initial_model
-        for round_ in range(1, last + 1):
-            rule.seen = {}
-            model = engine.play(round_, model).model
-            engine.store.prune(round_)
+        engine = local_engine(experiment, store_for(experiment, Path(scratch)))
+        for round_, _ in rounds(engine, experiment.initial_model, last):
+            if round_ < last:
+                rule.seen = {}
     devices = sorted(rule.seen, key=lambda device: experiment.threats.misbehaves(last, device))
     attacks = torch.tensor([experiment.threats.misbehaves(last, device) for device in devices])
     if not 0 < attacks.sum() < len(devices):

@@ -11,17 +11,13 @@ from floa_app.assembly.plugins import make_own_code_importable
 from floa_app.assembly.problem import Problem, check_names, load_problem
 from floa_app.assembly.threats import build_threats
 from floa_app.errors import InputError
-from floa_app.settings.model import Settings
+from floa_app.settings.model import Settings, Trait, names_of
 from floa_app.simulation.detectors import needs_detector
 from floa_app.sweeps.cells import Cell
 from floa_app.sweeps.studies import adapted
 
 _SHOWN = 10
-_OF_A_PROBLEM = {
-    *("dataset", "data_dir", "label", "test_dataset", "objective", "categorical_columns"),
-    *("ignore_columns", "decimal", "image_size", "task", "task_options", "model"),
-    *("model_options", "hidden_size", "initial_model", "augment"),
-}
+_OF_A_PROBLEM = names_of(Trait.PROBLEM)
 
 
 def check_cells(cells: Sequence[Cell], study: str, with_data: bool) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 from floa_app.errors import InputError, blame
 from floa_app.files import read_json, write_json
 from floa_app.runs.folder import Line, RunFolder
+from floa_app.runs.summary import is_result
 
 FORMAT_VERSION = 1
 
@@ -49,3 +50,6 @@ class SweepFolder:
     def finished(self, key: str) -> Line | None:
         summary = self.summary(key)
         return summary if summary and summary.get("status") == "finished" else None
+
+    def has_result(self, key: str) -> bool:
+        return is_result(self.summary(key) or {})

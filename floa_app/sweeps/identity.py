@@ -17,13 +17,10 @@ from floa_app.assembly.plugins import (
 from floa_app.data.folders import walk
 from floa_app.data.loading import canonical_name
 from floa_app.errors import blame
-from floa_app.settings.model import Settings
+from floa_app.settings.model import Settings, Trait, names_of
 
 _OURS = {"floa_app", "strategies", "attacks"}
-NO_PART_OF_A_RESULT = {
-    *("data_dir", "include", "engine", "accelerator", "num_supernodes", "ray_address"),
-    *("output_dir", "checkpoint_every", "keep_checkpoints", "resume", "resume_from"),
-}
+NO_PART_OF_A_RESULT = names_of(Trait.NO_PART_OF_A_RESULT)
 
 
 @dataclass

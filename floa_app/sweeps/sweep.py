@@ -90,7 +90,7 @@ class Sweep:
         say(self.console, f"{self.plan.title}: {counted(cells)}{tuning}, {done} finished")
 
     def run(self, shard: Shard, share: Share) -> bool:
-        """Whether all of the shard's cells are finished."""
+        """Whether all of the shard's cells have a result."""
         self.check(with_data=True)
         say(self.console, f"Sweep folder: {self.folder.path}")
         self.folder.write(self._manifest())
@@ -121,7 +121,7 @@ class Sweep:
             list(follow(self.console, pool().run(jobs), len(jobs)))
 
     def _unfinished(self, cells: Sequence[Cell]) -> list[Cell]:
-        return [cell for cell in cells if not self.folder.finished(cell.key)]
+        return [cell for cell in cells if not self.folder.has_result(cell.key)]
 
     def _winners(self) -> dict[str, Candidate]:
         found = {label: winner(own, self.folder) for label, own in self._contests.items()}

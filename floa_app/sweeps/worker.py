@@ -29,7 +29,7 @@ def run_job(job: Job) -> None:
     key, settings, folder = job.cell.key, job.cell.settings, job.folder.cell(job.cell.key)
     # Another shard may be at this cell, or a worker of a sweep that was just killed.
     with FileLock(folder.path.with_name(f".{key}.lock")):
-        if job.folder.finished(key):
+        if job.folder.has_result(key):
             return
         (folder.path / "summary.json").unlink(missing_ok=True)
         if not (job.study == "run" and settings.checkpoint_every and folder.exists()):
@@ -39,8 +39,9 @@ def run_job(job: Job) -> None:
                 raise RunError("your code or data changed while the sweep ran; start it again")
             perform(job.study, settings, folder)
         except Exception as error:
-            record_failure(job, describe(error))
-            return
+            if not job.folder.has_result(key):
+                record_failure(job, describe(error))
+                return
         # They can hold a model for each device, and a finished cell never goes on.
         folder.remove_state()
         shutil.rmtree(folder.path / "checkpoints", ignore_errors=True)

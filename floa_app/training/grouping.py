@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from floa_app.data.examples import Examples, TensorExamples
+from floa_app.memory import memory_of
 from floa_app.training.batches import Batch, Job, batch_sizes
 from floa_app.training.network import Network, seeded
 from floa_app.training.recipe import Recipe
@@ -26,7 +27,7 @@ def largest_group(network: Network, examples: Examples, recipe: Recipe) -> int:
     if not isinstance(examples, TensorExamples) or recipe.optimizer or network.initial.buffers:
         return 1
     if weights.is_cuda:
-        budget = _GPU_SHARE * torch.cuda.get_device_properties(weights.device).total_memory
+        budget = _GPU_SHARE * memory_of(weights.device)
     elif len(weights) > _CPU_LARGEST_MODEL or _has_convolutions(network.module):
         return 1  # one device already keeps the cores busy
     else:

@@ -11,6 +11,8 @@ from strategies.protocol.buffers import Buffers, plausible_buffers
 from strategies.protocol.global_model import GlobalModel
 from strategies.protocol.packets import Packet, RefusedError
 from strategies.rules import Context, RootData, Rule
+from strategies.rules.composition import options_of
+from strategies.rules.updates import decide
 from strategies.seeding import generator
 
 
@@ -32,25 +34,16 @@ def answer_audit(
     if request.rule != own:
         raise RefusedError(f"the server expects the rule {request.rule}; the auditor runs {own}")
     model = request.model.to(device)
-    admitted, refused = admit_all(request.uploads, model)
-    if refused:
-        raise RefusedError(f"the request holds updates that fail admission: {refused}")
-    offered = [upload.buffers for upload in admitted.values()]
-    devices = list(admitted)
-    # Each decoded update is dropped once it is copied, so only one matrix is ever held.
-    updates = model.weights.new_empty(len(devices), model.layout.size)
-    for row, device_id in zip(updates, devices, strict=True):
-        row.copy_(admitted.pop(device_id).update)
+    updates = admit_all(request.uploads.items(), model, largest=torch.inf)
+    if updates.refused:
+        raise RefusedError(f"the request holds updates that fail admission: {updates.refused}")
 
     root = root_for(model, request.round)
     draws = generator(seed, "rule", request.round)
-    context = Context(devices, request.round, model.weights, model.layout, draws, root)
-    outcome = rule(updates, context) if rule.returns_step else None
-    verdict = outcome.verdict if outcome else rule.judge(updates, context)
-    verdict.check(len(devices))
+    context = Context(updates.devices, request.round, model.weights, model.layout, draws, root)
+    verdict, step = decide(rule, updates, context)
+
     own_buffers = root.buffers() if model.buffers else {}
-    passes = plausible_buffers(own_buffers, offered, verdict.scores > 0)
-    step = outcome.step if outcome else None
-    return request.pack_answer(
-        Answer(verdict, passes, step, None if verdict.scores.any() else own_buffers)
-    )
+    passes = plausible_buffers(model.buffers, own_buffers, updates.buffers, verdict.scores > 0)
+    answer = Answer(verdict, passes, step, None if verdict.scores.any() else own_buffers)
+    return request.pack_answer(answer, options_of(rule))

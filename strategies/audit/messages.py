@@ -55,7 +55,9 @@ class AuditRequest:
             "nonce": self.nonce,
         }
         return Packet(
-            {**header, **model.header, **uploads.header}, {**model.tensors, **uploads.tensors}
+            {**header, **model.header, **uploads.header},
+            {**model.tensors, **uploads.tensors},
+            uploads.received,
         )
 
     @classmethod
@@ -65,10 +67,11 @@ class AuditRequest:
         model = GlobalModel.unpack(packet)
         return cls(header["round"], header["rule"], model, unbundle(packet), header["nonce"])
 
-    def pack_answer(self, answer: Answer) -> Packet:
+    def pack_answer(self, answer: Answer, options: str) -> Packet:
         header = {
             "version": PROTOCOL_VERSION,
             **self._identity(),
+            "options": options,
             "scores": answer.verdict.scores.tolist(),
             "scales": answer.verdict.scales.tolist(),
             "reasons": list(answer.verdict.reasons),
@@ -81,7 +84,7 @@ class AuditRequest:
     def read_answer(self, reply: Reply, with_step: bool = False) -> Answer:
         """Raise `RefusedError` unless the reply is a well-formed verdict on this very request."""
         if isinstance(reply, Failure):
-            raise RefusedError(reply.reason)
+            raise RefusedError(reply.reason or "no reason given")
         reply.check_version()
         header = reply.header
         for key, value in self._identity().items():

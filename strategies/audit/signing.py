@@ -1,14 +1,11 @@
 """Bind an auditor's reply to the request that it answers, and sign it."""
 
-import hashlib
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 from cryptography.hazmat.primitives.serialization import load_ssh_public_key
-from torch import Tensor
 
 from strategies.protocol.packets import (
     Failure,
@@ -16,6 +13,7 @@ from strategies.protocol.packets import (
     RefusedError,
     Reply,
     canonical,
+    digest,
     unbundle,
     under,
 )
@@ -24,14 +22,6 @@ _PURPOSE = b"floa auditor reply 1\n"
 _ECHOED = ("experiment", "round", "nonce", "log-hash")
 
 Binding = dict[str, Any]
-
-
-def digest(tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> str:
-    forms = {name: [str(tensor.dtype), list(tensor.shape)] for name, tensor in tensors.items()}
-    total = hashlib.sha256(canonical({"header": header, "tensors": forms}))
-    for name in sorted(tensors):
-        total.update(tensors[name].cpu().reshape(-1).view(torch.uint8).numpy().data)
-    return total.hexdigest()
 
 
 def binding(request: Packet) -> Binding:

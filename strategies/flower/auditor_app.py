@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import torch
-from flwr.app import ArrayRecord, Context, Message
+from flwr.app import ArrayRecord, ConfigRecord, Context, Message
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid
 from torch import Tensor
@@ -16,6 +16,7 @@ from strategies.audit.auditor import answer_audit
 from strategies.flower import wire
 from strategies.protocol.global_model import GlobalModel
 from strategies.protocol.packets import Packet, RefusedError
+from strategies.seeding import secret_seed
 
 StateDict = dict[str, Tensor]
 Train = Callable[[StateDict, Context], Mapping[str, Tensor]]
@@ -24,6 +25,7 @@ Loss = Callable[[StateDict, Context], Tensor | float]
 
 _ROLE = "query.role"
 _RULE_STATE = "floa-rule"
+_SECRET = "floa-secret"
 
 
 def _has_auditor_role(context: Context) -> bool:
@@ -42,6 +44,7 @@ def serve_auditor(
     loss: Loss | None = None,
     train_classes: TrainClasses | None = None,
     is_auditor: Callable[[Context], bool] = _has_auditor_role,
+    seed: int | None = None,
 ) -> None:
     """Add the auditor's message handlers to `app`.
 
@@ -53,6 +56,8 @@ def serve_auditor(
         train_classes: Like `train`, but gives a state dict for each class of the root data.
         is_auditor: Whether this node holds the root data. By default, the node whose config has
             `role="auditor"`, or else the last partition.
+        seed: Seeds rules that draw at random. By default it is 0 in a simulation, and a secret
+            of this node in deployment.
     """
     judge = rules.build(rule) if isinstance(rule, str) else rule
     serve_role(app, is_auditor)
@@ -68,9 +73,18 @@ def serve_auditor(
             wire.from_content(message.content),
             judge,
             lambda model, round_: _UsersRoot(model, context, train, loss, train_classes),
+            _own_seed(context) if seed is None else seed,
         )
         context.state[_RULE_STATE] = ArrayRecord(judge.state_dict())
         return Message(wire.to_content(answer), reply_to=message)
+
+
+def _own_seed(context: Context) -> int:
+    if context.node_config.keys() == {"partition-id", "num-partitions"}:  # all a simulation gives
+        return 0
+    if _SECRET not in context.state:
+        context.state[_SECRET] = ConfigRecord({"seed": str(secret_seed())})
+    return int(str(context.state.config_records[_SECRET]["seed"]))
 
 
 def serve_role(app: ClientApp, is_auditor: Callable[[Context], bool] = _has_auditor_role) -> None:
@@ -85,19 +99,22 @@ def find_auditor(grid: Grid, timeout: float = 300.0) -> int:
     For simulations, where node ids are random. A real device could lie, so in deployment give
     the strategy the id under which you registered the auditor.
     """
+    from strategies.flower.exchange import NO_REPLY, exchange_packets  # slow, and no node needs it
+
     deadline = time.monotonic() + timeout
     asked: set[int] = set()
     while (left := deadline - time.monotonic()) > 0:
         new = set(grid.get_node_ids()) - asked
         asked |= new
-        questions = [Message(wire.to_content(Packet()), node, _ROLE) for node in new]
+        questions = {node: wire.request(wire.to_content(Packet()), node, _ROLE) for node in new}
         claims = []
-        for message in wire.send(grid, questions, left):
-            reply = wire.read_reply(message)
+        for node, reply in exchange_packets(grid, questions, left):
+            if reply == NO_REPLY:
+                continue
             if not isinstance(reply, Packet):
                 raise RuntimeError(f"a node did not say its role; {reply.reason}")
             if reply.header.get("auditor") is True:
-                claims.append(message.metadata.src_node_id)
+                claims.append(node)
         if len(claims) > 1:
             raise RuntimeError(f"several nodes claim to be the auditor: {sorted(claims)}")
         if claims:

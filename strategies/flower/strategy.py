@@ -2,26 +2,28 @@
 
 import math
 import statistics
-import time
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
 from logging import INFO, WARNING
 
+import torch
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
 from flwr.common import log
 from flwr.serverapp import Grid
-from flwr.serverapp.strategy import Strategy
+from flwr.serverapp.strategy import Result, Strategy
+from flwr.superlink.grid import HttpGrid
 
 from strategies import rules
-from strategies.aggregator import Aggregator
+from strategies.audit.judge import Judge
 from strategies.flower import wire
+from strategies.flower.guarded_grid import GuardedGrid, matched, unguarded
+from strategies.flower.nodes import Nodes
 from strategies.protocol.global_model import GlobalModel
-from strategies.protocol.packets import Packet, Reply
 from strategies.results import RoundResult
+from strategies.round import Server, Transport, play_round
 from strategies.rules.base import require
 from strategies.sampling import round_size, select_devices
-
-AUDIT = "query.audit"
+from strategies.seeding import secret_seed
 
 
 class RobustStrategy(Strategy):
@@ -41,7 +43,8 @@ class RobustStrategy(Strategy):
         audit_timeout: Seconds to wait for a verdict.
         quorum: A round with fewer admitted updates leaves the model as it is.
         observe: Score the updates, but average them all, to try the audit without risk.
-        seed: Seeds the selection of devices, and rules that draw at random.
+        seed: Seeds the selection of devices, and rules that draw at random. By default it is 0
+            in a simulation, and a fresh secret in deployment.
     """
 
     def __init__(
@@ -57,7 +60,7 @@ class RobustStrategy(Strategy):
         audit_timeout: float = 600.0,
         quorum: int = 1,
         observe: bool = False,
-        seed: int = 0,
+        seed: int | None = None,
     ) -> None:
         rule = rules.build(rule) if isinstance(rule, str) else rule
         require(
@@ -68,35 +71,60 @@ class RobustStrategy(Strategy):
         require(0 <= fraction_evaluate <= 1, "fraction_evaluate must be between 0 and 1")
         require(0 < server_learning_rate < math.inf, "server_learning_rate must be above 0")
         self.last_round: RoundResult | None = None
-        self._aggregator = Aggregator(
-            rule, server_learning_rate, seed, None, max(1, quorum), observe
+        self._server = Server(
+            Judge(rule, seed or 0, observe),
+            fraction_train,
+            quorum=quorum,
+            learning_rate=server_learning_rate,
         )
-        self._auditor = auditor
-        self._fraction_train = fraction_train
+        self._nodes = Nodes(auditor, min_available_nodes, audit_timeout)
+        self._transport: Transport = self._nodes
+        self._secret = secret_seed() if seed is None else seed
         self._fraction_evaluate = fraction_evaluate
-        self._min_available_nodes = min_available_nodes
         self._buffers = buffers
-        self._audit_timeout = audit_timeout
-        self._selected: list[int] = []
+        self._device = torch.device("cpu")
+        self._evaluating: dict[int, Message] = {}
+        self._warned: set[str] = set()
 
     def summary(self) -> None:
-        log(INFO, "\t├──> Rule: %s", self._aggregator.rule.name)
-        log(INFO, "\t└──> Auditor: %s", self._auditor)
+        log(INFO, "\t├──> Rule: %s", self._server.judge.rule.name)
+        log(INFO, "\t└──> Auditor: %s", self._nodes.auditor)
+
+    def start(
+        self,
+        grid: Grid,
+        initial_arrays: ArrayRecord,
+        num_rounds: int = 3,
+        timeout: float = 3600,
+        train_config: ConfigRecord | None = None,
+        evaluate_config: ConfigRecord | None = None,
+        evaluate_fn: Callable[[int, ArrayRecord], MetricRecord | None] | None = None,
+    ) -> Result:
+        """Flower's loop, in which `timeout` holds for each reply on its own."""
+        rest = num_rounds, timeout, train_config, evaluate_config, evaluate_fn
+        return super().start(GuardedGrid(unguarded(grid)), initial_arrays, *rest)
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        self._grid = grid  # aggregate_train gets none, and has to reach the auditor
-        state = arrays.to_torch_state_dict()
+        state, rule = arrays.to_torch_state_dict(), self._server.judge.rule
         self._types = {name: tensor.dtype for name, tensor in state.items()}
-        self._model = GlobalModel.of(state, self._buffers)
-        self._aggregator.rule.check_layout(self._model.layout)
-        return self._train_messages(server_round, arrays, config)
+        self._model = GlobalModel.of(state, self._buffers).to(self._device)
+        rule.check_layout(self._model.layout)
+        devices = self._connect(grid)
+        if server_round == 1:
+            rule.check_count(round_size(len(devices), self._server.fraction_train))
+        # Flower wants the requests now. `play_round` makes the same selection from the same draws.
+        selected = self._server.select(devices, server_round)
+        content = _content(server_round, arrays, config)
+        return self._nodes.requests(server_round, self._model, selected, content)
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        result = self.last_round = self._aggregate(server_round, replies)
+        self._nodes.deliver(replies)
+        result = play_round(self._server, self._transport, server_round, self._model)
+        self.last_round = result
         self._log_round(server_round, result)
         metrics = MetricRecord(
             {
@@ -115,15 +143,23 @@ class RobustStrategy(Strategy):
     ) -> Iterable[Message]:
         if not self._fraction_evaluate:
             return []
-        seed = self._aggregator.seed
-        nodes = select_devices(self._devices(grid), self._fraction_evaluate, seed, -server_round)
-        return _broadcast(nodes, MessageType.EVALUATE, server_round, arrays, config)
+        devices, content = self._connect(grid), _content(server_round, arrays, config)
+        seed = self._server.judge.seed
+        self._evaluating = {
+            node: wire.request(content, node, MessageType.EVALUATE, server_round)
+            for node in select_devices(devices, self._fraction_evaluate, seed, -server_round)
+        }
+        return list(self._evaluating.values())
 
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
     ) -> MetricRecord | None:
         reported = defaultdict(list)
-        answers = [reply.content for reply in replies if reply.has_content()]
+        if self._evaluating:
+            arrived = [found for _, found in matched(self._evaluating, replies)]
+        else:  # a subclass made the requests
+            arrived = [reply.content for reply in replies if reply.has_content()]
+        answers = [content for content in arrived if isinstance(content, RecordDict)]
         for content in answers:
             metrics = {k: v for r in content.metric_records.values() for k, v in r.items()}
             for name, value in metrics.items():
@@ -135,35 +171,11 @@ class RobustStrategy(Strategy):
                 medians[name] = statistics.median(values)
         return medians or None
 
-    def _devices(self, grid: Grid) -> list[int]:
-        while True:
-            nodes = [node for node in grid.get_node_ids() if node != self._auditor]
-            if len(nodes) >= self._min_available_nodes:
-                return nodes
-            log(INFO, "Waiting for devices: %d of %d", len(nodes), self._min_available_nodes)
-            time.sleep(1)
-
-    def _train_messages(
-        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord
-    ) -> Iterable[Message]:
-        devices = self._devices(self._grid)
-        if server_round == 1:
-            self._aggregator.rule.check_count(round_size(len(devices), self._fraction_train))
-        seed = self._aggregator.seed
-        self._selected = select_devices(devices, self._fraction_train, seed, server_round)
-        return _broadcast(self._selected, MessageType.TRAIN, server_round, arrays, config)
-
-    def _aggregate(self, server_round: int, replies: Iterable[Message]) -> RoundResult:
-        uploads = self._uploads(server_round, replies)
-        return self._aggregator.aggregate(server_round, self._model, uploads, self._ask_auditor)
-
-    def _uploads(self, server_round: int, replies: Iterable[Message]) -> Mapping[int, Reply]:
-        arrived = {reply.metadata.src_node_id: wire.read_reply(reply) for reply in replies}
-        return {node: arrived.get(node, wire.NO_REPLY) for node in self._selected}
-
-    def _ask_auditor(self, request: Packet) -> Reply | list[Reply]:
-        assert self._auditor is not None
-        return wire.ask(self._grid, self._auditor, AUDIT, request, self._audit_timeout)
+    def _connect(self, grid: Grid) -> list[int]:
+        if isinstance(unguarded(grid), HttpGrid):
+            self._server.judge.seed = self._secret
+        self._nodes.connect(grid)
+        return list(self._nodes.devices())
 
     def _log_round(self, server_round: int, result: RoundResult) -> None:
         for record in result.records:
@@ -171,11 +183,12 @@ class RobustStrategy(Strategy):
                 log(WARNING, "Refused node %d: %s", record.device, record.reason)
         if result.skipped:
             log(WARNING, "Round %d leaves the model as it is: %s", server_round, result.skipped)
+        for warning in set(result.warnings) - self._warned:
+            log(WARNING, "%s", warning)
+            self._warned.add(warning)
 
 
-def _broadcast(
-    nodes: Iterable[int], kind: str, server_round: int, arrays: ArrayRecord, config: ConfigRecord
-) -> list[Message]:
-    config = ConfigRecord({**config, "server-round": server_round})
-    content = RecordDict({wire.ARRAYS: arrays, "config": config})
-    return [Message(content, node, kind, group_id=str(server_round)) for node in nodes]
+def _content(server_round: int, arrays: ArrayRecord, config: ConfigRecord) -> RecordDict:
+    return RecordDict(
+        {wire.ARRAYS: arrays, "config": ConfigRecord({**config, "server-round": server_round})}
+    )

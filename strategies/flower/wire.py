@@ -3,47 +3,66 @@
 import io
 import json
 import math
-import time
+import secrets
 import warnings
-from collections.abc import Iterable, Iterator
 from tokenize import TokenError
 
 import numpy as np
 import torch
-from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
-from flwr.serverapp import Grid
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from torch import Tensor
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from strategies.protocol.packets import Failure, Packet, RefusedError, Reply, printable
 
 HEADER = "floa"
 ARRAYS = "arrays"
 LONGEST_HEADER = 1 << 22
-NO_REPLY = Failure("no reply before the deadline")
+_DEEPEST_HEADER = 16
 
-# The bytes behind each tensor that arrived, so that a round's updates go on without a copy.
-_received = WeakTensorKeyDictionary()
+
+def request(
+    content: RecordDict, node: int, kind: str, round_: int | None = None, ttl: float | None = None
+) -> Message:
+    """A message whose id only its receiver learns.
+
+    The id is a hash of the message, and a reply has to name it. With a nonce in the message, no
+    other node can work it out. The nonce is a metric, because Flower's mods insist on a single
+    array record and a single config record.
+    """
+    nonce = MetricRecord({"nonce": [secrets.randbits(32) for _ in range(4)]})
+    group = None if round_ is None else str(round_)
+    return Message(
+        RecordDict({**content, "floa-nonce": nonce}), node, kind, ttl=ttl, group_id=group
+    )
 
 
 def to_content(packet: Packet) -> RecordDict:
-    arrays = ArrayRecord({name: _to_array(tensor) for name, tensor in packet.tensors.items()})
-    return RecordDict({HEADER: ConfigRecord({"json": json.dumps(packet.header)}), ARRAYS: arrays})
+    arrays = {name: _to_array(t, packet.received.get(name)) for name, t in packet.tensors.items()}
+    header = ConfigRecord({"json": json.dumps(packet.header)})
+    return RecordDict({HEADER: header, ARRAYS: ArrayRecord(arrays)})
 
 
-def _to_array(tensor: Tensor) -> Array:
-    if tensor not in _received:
+def _to_array(tensor: Tensor, received: bytes | None) -> Array:
+    if received is None:
         return Array(tensor)
-    return Array(str(tensor.numpy().dtype), tuple(tensor.shape), "numpy.ndarray", _received[tensor])
+    return Array(str(tensor.numpy().dtype), tuple(tensor.shape), "numpy.ndarray", received)
 
 
 def from_content(content: RecordDict) -> Packet:
     records = list(content.array_records.values())
     if len(records) > 1:
         raise RefusedError(f"has {len(records)} array records, expected one")
-    tensors = {name: read_array(name, a) for record in records for name, a in record.items()}
+    arrays = records[0] if records else {}
+    return Packet(
+        _read_header(content),
+        {name: read_array(name, array) for name, array in arrays.items()},
+        {name: array.data for name, array in arrays.items()},
+    )
+
+
+def _read_header(content: RecordDict) -> dict[str, object]:
     if HEADER not in content.config_records:
-        return Packet({}, tensors)
+        return {}
     text = content.config_records[HEADER].get("json")
     if not isinstance(text, str) or len(text) > LONGEST_HEADER:
         raise RefusedError(f"its header is not text of at most {LONGEST_HEADER} characters")
@@ -53,7 +72,16 @@ def from_content(content: RecordDict) -> Packet:
         raise RefusedError("its header is not JSON") from error
     if not isinstance(header, dict):
         raise RefusedError("its header is not a JSON object")
-    return Packet(header, tensors)
+    # One that only just fits the stack here would overflow it wherever it is used next.
+    level: list[object] = [header]
+    for _ in range(_DEEPEST_HEADER):
+        nested = (
+            v.values() if isinstance(v, dict) else v for v in level if type(v) in (dict, list)
+        )
+        level = [value for values in nested for value in values]  # type: ignore[attr-defined]
+    if level:
+        raise RefusedError(f"its header is nested over {_DEEPEST_HEADER} deep")
+    return header
 
 
 def read_array(name: str, array: Array) -> Tensor:
@@ -69,42 +97,17 @@ def read_array(name: str, array: Array) -> Tensor:
         values = np.frombuffer(array.data, dtype, offset=stream.tell())
         if (dtype.kind not in "fib" and dtype != np.uint8) or len(values) != math.prod(shape):
             raise ValueError(f"{len(values)} values of type {dtype} for the shape {shape}")
+        if not values.flags.aligned:
+            raise ValueError("its values are not aligned")
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-            tensor = torch.from_numpy(values.reshape(shape, order="F" if fortran_order else "C"))
-        _received[tensor] = array.data
-        return tensor
+            return torch.from_numpy(values.reshape(shape, order="F" if fortran_order else "C"))
     except (ValueError, TypeError, SyntaxError, TokenError, RecursionError, MemoryError) as error:
         raise RefusedError(f"{name!r} is not a readable array: {error}") from error
 
 
-def read_reply(message: Message, most_bytes: float = math.inf) -> Reply:
-    if message.has_error():
-        # Ray puts a traceback before the cause.
-        lines = (message.error.reason or "").strip().splitlines() or ["no reason given"]
-        return Failure(f"the node failed: {printable(lines[-1])}")
-    size = sum(
-        len(a.data) for record in message.content.array_records.values() for a in record.values()
-    )
-    if size > most_bytes:
-        return Failure(f"its {size:,} bytes are over the limit of {most_bytes:,}")
+def read_reply(arrived: RecordDict | Failure) -> Reply:
     try:
-        return from_content(message.content)
+        return arrived if isinstance(arrived, Failure) else from_content(arrived)
     except RefusedError as error:
         return Failure(printable(error))
-
-
-def send(grid: Grid, messages: Iterable[Message], timeout: float) -> Iterator[Message]:
-    """Like `Grid.send_and_receive`, whose fixed pause can double the time of a small round."""
-    waiting = set(grid.push_messages(messages))
-    started = time.monotonic()
-    while waiting and (waited := time.monotonic() - started) < timeout:
-        time.sleep(min(max(waited / 20, 0.003), 1.0))
-        for reply in grid.pull_messages(waiting):
-            waiting.discard(reply.metadata.reply_to_message_id)
-            yield reply
-
-
-def ask(grid: Grid, node: int, message_type: str, packet: Packet, timeout: float) -> Reply:
-    replies = list(send(grid, [Message(to_content(packet), node, message_type)], timeout))
-    return read_reply(replies[0]) if replies else NO_REPLY

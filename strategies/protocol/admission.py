@@ -1,9 +1,8 @@
 """Check each reply against the global model, before any rule sees it."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from strategies.protocol.encodings import ENCODINGS, Expected
@@ -18,35 +17,31 @@ from strategies.protocol.packets import (
     printable,
     under,
 )
+from strategies.protocol.updates import Admitted, Upload
 
-
-@dataclass(frozen=True)
-class Admitted:
-    update: Tensor
-    square: float
-    """The update's squared norm."""
-    buffers: Mapping[str, Tensor]
-    packet: Packet
-    """The tensors as they came, under a header with nothing else that the device said."""
+# The server stops short of float32's largest, so that whatever it admits, an auditor whose sums
+# round differently admits too.
+_LARGEST_SQUARE = 3e38
 
 
 def admit_all(
-    replies: Mapping[int, Reply], model: GlobalModel
-) -> tuple[dict[int, Admitted], dict[int, str]]:
-    """The replies that pass, sorted by device id, and why each of the others does not."""
-    admitted, refused = {}, {}
-    for device, reply in sorted(replies.items()):
+    replies: Iterable[tuple[int, Reply]], model: GlobalModel, largest: float = _LARGEST_SQUARE
+) -> Admitted:
+    """Each reply passes or is refused alone, as it arrives."""
+    uploads, refused, size = {}, {}, 0
+    for device, reply in replies:
         if isinstance(reply, Failure):
             refused[device] = printable(reply.reason)
             continue
+        size += reply.size
         try:
-            admitted[device] = admit(reply, model)
+            uploads[device] = _admit(reply, model, largest)
         except RefusedError as error:
             refused[device] = printable(error)
-    return admitted, refused
+    return Admitted(uploads, refused, size)
 
 
-def admit(packet: Packet, model: GlobalModel) -> Admitted:
+def _admit(packet: Packet, model: GlobalModel, largest: float) -> Upload:
     packet.check_version()
     holds = packet.header.get("holds", "weights")  # an ordinary Flower client sends no header
     header = {"version": PROTOCOL_VERSION, "holds": holds}
@@ -58,9 +53,9 @@ def admit(packet: Packet, model: GlobalModel) -> Admitted:
     else:
         raise RefusedError(f"holds {holds!r}, which is neither an update nor weights")
     square = float(update @ update)
-    _check_update(update, square)
+    _check_update(update, square, largest)
     _check_buffers(buffers, model)
-    return Admitted(update, square, buffers, Packet(header, packet.tensors))
+    return Upload(update, square, buffers, replace(packet, header=header))
 
 
 def _read_update(
@@ -105,8 +100,8 @@ def _check_form(tensors: Mapping[str, Tensor], expected: Expected) -> None:
             raise RefusedError(f"{name!r} has type {tensors[name].dtype}, expected {dtype}")
 
 
-def _check_update(update: Tensor, square: float) -> None:
-    if not square < torch.inf:
+def _check_update(update: Tensor, square: float, largest: float) -> None:
+    if not square < largest:
         finite = bool(update.isfinite().all())
         raise RefusedError("its norm overflows float32" if finite else "holds NaN or infinity")
     if square == 0 and not update.any():

@@ -1,14 +1,19 @@
 """What the parties send each other, independent of the transport."""
 
+import hashlib
 import json
+from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
 PROTOCOL_VERSION = 1
 _LONGEST_REASON = 300
+
+Value = TypeVar("Value")
 
 
 class RefusedError(ValueError):
@@ -21,6 +26,11 @@ class Packet:
 
     header: Mapping[str, Any] = field(default_factory=dict)
     tensors: Mapping[str, Tensor] = field(default_factory=dict)
+    received: Mapping[str, bytes] = field(default_factory=dict, repr=False)
+    """The bytes behind those tensors that arrived in a message, to send them on without a copy."""
+
+    def with_header(self, more: Mapping[str, Any]) -> "Packet":
+        return replace(self, header={**self.header, **more})
 
     @property
     def size(self) -> int:
@@ -54,7 +64,17 @@ def canonical(content: Mapping[str, Any]) -> bytes:
     return json.dumps(content, sort_keys=True, separators=(",", ":")).encode()
 
 
-def prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def digest(tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> str:
+    forms = {name: [str(tensor.dtype), list(tensor.shape)] for name, tensor in tensors.items()}
+    total = hashlib.sha256(canonical({"header": header, "tensors": forms}))
+    for name in sorted(tensors):
+        total.update(
+            tensors[name].detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+        )
+    return total.hexdigest()
+
+
+def prefixed(prefix: str, tensors: Mapping[str, Value]) -> dict[str, Value]:
     return {f"{prefix}/{name}": tensor for name, tensor in tensors.items()}
 
 
@@ -68,13 +88,15 @@ def bundle(replies: Mapping[int, Reply]) -> Packet:
     """Several devices' replies in one packet, which shares their tensors."""
     parts: dict[str, Any] = {}
     tensors: dict[str, Tensor] = {}
+    received: dict[str, bytes] = {}
     for device, reply in replies.items():
         if isinstance(reply, Failure):
             parts[str(device)] = reply.reason
         else:
             parts[str(device)] = reply.header
             tensors |= prefixed(str(device), reply.tensors)
-    return Packet({"parts": parts}, tensors)
+            received |= prefixed(str(device), reply.received)
+    return Packet({"parts": parts}, tensors, received)
 
 
 def unbundle(packet: Packet) -> dict[int, Reply]:
@@ -82,12 +104,18 @@ def unbundle(packet: Packet) -> dict[int, Reply]:
     parts = packet.header.get("parts")
     if not isinstance(parts, dict) or not all(key.isdecimal() and len(key) < 21 for key in parts):
         raise RefusedError("the message does not list its devices")
-    grouped: dict[str, dict[str, Tensor]] = {key: {} for key in parts}
-    for path, tensor in packet.tensors.items():
-        key, _, name = path.partition("/")
-        if key in grouped:
-            grouped[key][name] = tensor
+    tensors, received = _grouped(packet.tensors), _grouped(packet.received)
     return {
-        int(key): Packet(part, grouped[key]) if isinstance(part, dict) else Failure(printable(part))
+        int(key): Packet(part, tensors[key], received[key])
+        if isinstance(part, dict)
+        else Failure(printable(part))
         for key, part in parts.items()
     }
+
+
+def _grouped(values: Mapping[str, Value]) -> dict[str, dict[str, Value]]:
+    groups: dict[str, dict[str, Value]] = defaultdict(dict)
+    for path, value in values.items():
+        key, _, name = path.partition("/")
+        groups[key][name] = value
+    return groups

@@ -1,6 +1,6 @@
 """What a rule takes and what it returns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
@@ -10,9 +10,11 @@ from torch import Tensor
 from strategies.rules.layout import Layout
 from strategies.rules.numerics.arithmetic import ratio, weighted_sum
 
+MOST_ITERATIONS = 1_000_000
+
 
 class CannotAggregateError(ValueError):
-    """This round's updates do not meet the rule's precondition."""
+    """This round's updates give no step, as when they do not meet the rule's precondition."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ class Context:
     generator: torch.Generator = field(default_factory=lambda: torch.Generator().manual_seed(0))
     root: RootData | None = None
 
-    def device_ids(self, updates: Tensor) -> Sequence[int]:
+    def device_ids(self, updates: Sized) -> Sequence[int]:
         """The id of each row, which is its position if no ids were given."""
         return self.devices or range(len(updates))
 
@@ -147,6 +149,9 @@ class Rule:
     tracks_devices = False
     """Whether its memory is by device id."""
 
+    knows_attackers = False
+    """True of the oracle alone, whose choice no majority of devices overrules."""
+
     @property
     def name(self) -> str:
         return type(self).__name__
@@ -210,3 +215,10 @@ def require(condition: bool, message: str) -> None:
     """Check an option."""
     if not condition:
         raise ValueError(message)
+
+
+def require_iterations(name: str, count: int, fewest: int = 1) -> None:
+    """Check an option that sets the length of a loop in every round."""
+    require(
+        fewest <= count <= MOST_ITERATIONS, f"{name} must be from {fewest} to {MOST_ITERATIONS:,}"
+    )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from strategies.rules.base import Context, Outcome, Rule, Verdict, require
+from strategies.rules.base import Context, Outcome, Rule, Verdict, require, require_iterations
 from strategies.rules.numerics.arithmetic import clipping_factors, median, norms, weighted_sum
 
 
@@ -33,7 +33,8 @@ class CenteredClipping(Rule):
     iterations: int = 1
 
     def __post_init__(self) -> None:
-        require(self.tau > 0 and self.iterations >= 1, "tau and iterations must be above 0")
+        require(self.tau > 0, "tau must be above 0")
+        require_iterations("iterations", self.iterations)
         self._centre: Tensor | None = None
 
     def aggregate(self, updates: Tensor, context: Context) -> Outcome:

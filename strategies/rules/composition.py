@@ -1,4 +1,4 @@
-"""A step and a rule as one rule, such as "nnm+median"."""
+"""Rules made of other rules, such as "nnm+median"."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -12,9 +12,51 @@ from strategies.rules.base import Context, Outcome, Rule, Verdict, require
 from strategies.rules.layout import Layout
 from strategies.rules.numerics.arithmetic import ratio, weighted_sum
 from strategies.rules.steps import Step
+from strategies.rules.updates import Decision, Updates, UpdatesRule, decide
 
 
-class Composed(Rule):
+class _Around(Rule):
+    """It runs where the rule inside does, and has that rule's memory."""
+
+    def __init__(self, rule: Rule) -> None:
+        self.inner = rule
+        self.needs_root, self.trainer = rule.needs_root, rule.trainer
+        self.tracks_devices, self.returns_step = rule.tracks_devices, rule.returns_step
+        self.knows_attackers = rule.knows_attackers
+
+    def check_layout(self, layout: Layout) -> None:
+        self.inner.check_layout(layout)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return self.inner.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        self.inner.load_state_dict(state)
+
+
+class FollowingCount(_Around, UpdatesRule):
+    """A rule whose f is chosen anew for the number of updates that a round has admitted."""
+
+    def __init__(self, make: Callable[..., Rule], f_for: Callable[[int], int], count: int) -> None:
+        self._make, self._f_for, self._f = make, f_for, f_for(count)
+        super().__init__(make(f=self._f))
+
+    @property
+    def name(self) -> str:
+        return self.inner.name
+
+    def check_count(self, count: int) -> None:
+        if (f := self._f_for(count)) != self._f:
+            memory = self.inner.state_dict()
+            self.inner, self._f = self._make(f=f), f
+            self.inner.load_state_dict(memory)
+
+    def weigh(self, updates: Updates, context: Context) -> Decision:
+        self.check_count(len(updates))
+        return decide(self.inner, updates, context)
+
+
+class Composed(_Around):
     """The rule judges the mixtures, and its verdict is traced back to the devices."""
 
     def __init__(self, step: Step, rule: Rule) -> None:
@@ -22,28 +64,24 @@ class Composed(Rule):
             step.keeps_devices or not rule.tracks_devices,
             f"{rule.name} follows each device, which {type(step).__name__} makes impossible",
         )
-        self._step, self._rule = step, rule
-        self.needs_root, self.trainer = rule.needs_root, rule.trainer
-        self.tracks_devices, self.returns_step = rule.tracks_devices, rule.returns_step
+        super().__init__(rule)
+        self.step = step
 
     @property
     def name(self) -> str:
-        return f"{type(self._step).__name__}+{self._rule.name}"
+        return f"{type(self.step).__name__}+{self.inner.name}"
 
     def check_count(self, count: int) -> None:
-        self._rule.check_count(self._step.count_after(count))
-
-    def check_layout(self, layout: Layout) -> None:
-        self._rule.check_layout(layout)
+        self.inner.check_count(self.step.count_after(count))
 
     def judge(self, updates: Tensor, context: Context) -> Verdict:
         return self.aggregate(updates, context).verdict
 
     def aggregate(self, updates: Tensor, context: Context) -> Outcome:
-        mixing = self._step.mixing(updates, context)
+        mixing = self.step.mixing(updates, context)
         mixed = torch.stack([weighted_sum(row, updates) for row in mixing])
-        inner = self._rule(
-            mixed, context if self._step.keeps_devices else replace(context, devices=())
+        inner = self.inner(
+            mixed, context if self.step.keeps_devices else replace(context, devices=())
         )
         weights = inner.verdict.weights.to(mixing) @ ratio(mixing, mixing.sum(dim=1, keepdim=True))
         pull = (inner.verdict.weights * inner.verdict.scales).to(mixing) @ mixing
@@ -51,12 +89,6 @@ class Composed(Rule):
             inner.step,
             Verdict.of(weights, ratio(pull, weights), "in no mixture that the rule kept"),
         )
-
-    def state_dict(self) -> dict[str, Tensor]:
-        return self._rule.state_dict()
-
-    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        self._rule.load_state_dict(state)
 
 
 def chain(steps: Sequence[Callable[..., Step]], rule: Callable[..., Rule]) -> Callable[..., Rule]:
@@ -84,3 +116,19 @@ def chain(steps: Sequence[Callable[..., Step]], rule: Callable[..., Rule]) -> Ca
     }
     signature = vars(build)["__signature__"] = inspect.Signature(list(merged.values()))
     return build
+
+
+def options_of(rule: Rule) -> str:
+    """The constructor's arguments that the rule keeps under their names, as `key=value` pairs."""
+    parts: list[object] = []
+    while isinstance(rule, _Around):
+        parts += [rule.step] if isinstance(rule, Composed) else []
+        rule = rule.inner
+    options = {
+        name.replace("_", "-"): value
+        for part in (*parts, rule)
+        for name in inspect.signature(type(part)).parameters
+        if isinstance(value := vars(part).get(name), int | float | str)
+    }
+    # 1 and 1.0 are the same option.
+    return " ".join(f"{k}={v:.15g}" if type(v) is float else f"{k}={v}" for k, v in options.items())

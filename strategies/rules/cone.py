@@ -10,7 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from strategies.rules.base import Context, Verdict, require
+from strategies.rules.base import Context, Verdict, require, require_iterations
 from strategies.rules.memory import Remembering
 from strategies.rules.numerics.arithmetic import clipping_factors, median
 from strategies.rules.numerics.cone_geometry import cone_shares
@@ -42,7 +42,7 @@ class ConeAudit(Remembering):
     def __post_init__(self) -> None:
         require(0 <= self.bar < 1, "bar must be at least 0 and below 1")
         require(self.groups >= 1, "groups must be at least 1")
-        require(self.fit_steps >= 0, "fit-steps must not be negative")
+        require_iterations("fit-steps", self.fit_steps, fewest=0)
 
     def judge(self, updates: Tensor, context: Context) -> Verdict:
         references = context.require_root().references(self.groups)

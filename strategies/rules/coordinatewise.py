@@ -2,45 +2,46 @@
 
 from dataclasses import dataclass
 
-from torch import Tensor
+import torch
 
-from strategies.rules.base import Context, Outcome, Rule, Tolerant, Verdict
+from strategies.rules.base import Context, Tolerant, Verdict
 from strategies.rules.numerics import kernels
+from strategies.rules.updates import Decision, Updates, UpdatesRule
 
 _SAMPLED_COORDINATES = 2048
 NEVER_USED = "none of its sampled coordinates was used"
 
 
-def sampled_columns(updates: Tensor) -> Tensor:
-    return updates[:, :: -(-updates.shape[1] // _SAMPLED_COORDINATES)]
-
-
-def mean_of_ranks(updates: Tensor, trimmed: int) -> Outcome:
+def mean_of_ranks(updates: Updates, trimmed: int) -> Decision:
     """Drop each coordinate's `trimmed` smallest and largest values, and average the rest.
 
     A device's score is its share of the values kept, in an evenly spaced sample of coordinates.
     """
     first, last = trimmed, len(updates) - 1 - trimmed
-    sample = sampled_columns(updates)
+    means, samples, stride = [], [], -(-updates.shape[1] // _SAMPLED_COORDINATES)
+    for start, block in updates.blocks():
+        means.append(kernels.rank_means(block, first, last))
+        samples.append(block[:, -start % stride :: stride].clone())
+    sample = torch.cat(samples, dim=1)
     ordered = sample.sort(dim=0).values
     kept = ((sample >= ordered[first]) & (sample <= ordered[last])).double()
     shares = (kept / kept.sum(dim=0).clamp(min=1)).mean(dim=1)
-    return Outcome(kernels.rank_means(updates, first, last), Verdict.of(shares, refusal=NEVER_USED))
+    return Verdict.of(shares, refusal=NEVER_USED), torch.cat(means) if means[1:] else means[0]
 
 
-class Median(Rule):
+class Median(UpdatesRule):
     """Each coordinate's median."""
 
-    def aggregate(self, updates: Tensor, context: Context) -> Outcome:
+    def weigh(self, updates: Updates, context: Context) -> Decision:
         return mean_of_ranks(updates, (len(updates) - 1) // 2)
 
 
 @dataclass
-class TrimmedMean(Tolerant):
+class TrimmedMean(Tolerant, UpdatesRule):
     """Each coordinate's mean, less its f smallest and f largest values."""
 
     def fewest_updates(self) -> tuple[int, str]:
         return 2 * self.f + 1, "2f + 1"
 
-    def aggregate(self, updates: Tensor, context: Context) -> Outcome:
+    def weigh(self, updates: Updates, context: Context) -> Decision:
         return mean_of_ranks(updates, self.f)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from strategies.rules.base import Context, Tolerant, Verdict, require
+from strategies.rules.base import Context, Tolerant, Verdict, require, require_iterations
 
 
 @dataclass
@@ -18,7 +18,8 @@ class DnC(Tolerant):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(min(self.c, self.dimensions, self.iterations) > 0, "each option must be above 0")
+        require(min(self.c, self.dimensions) > 0, "c and dimensions must be above 0")
+        require_iterations("iterations", self.iterations)
 
     def fewest_updates(self) -> tuple[int, str]:
         return int(self.c * self.f) + 1, "c · f + 1"

@@ -3,27 +3,30 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from torch import Tensor
+import torch
 
-from strategies.rules.base import Context, Rule, Verdict
+from strategies.rules.base import Context, Verdict
+from strategies.rules.updates import Decision, Updates, UpdatesRule
 
 
-class FedAvg(Rule):
+class FedAvg(UpdatesRule):
     """The mean of the updates, with no defence.
 
     Every device counts the same, since nobody can check the example count that it reports.
     """
 
-    def judge(self, updates: Tensor, context: Context) -> Verdict:
-        return Verdict.of(updates.new_ones(len(updates)))
+    def weigh(self, updates: Updates, context: Context) -> Decision:
+        return Verdict.of(torch.ones(len(updates))), None
 
 
 @dataclass
-class Oracle(Rule):
+class Oracle(UpdatesRule):
     """The mean of the honest updates: a yardstick for simulations, not a defence."""
 
     misbehaves: Callable[[int, int], bool] = lambda round_, device: False
 
-    def judge(self, updates: Tensor, context: Context) -> Verdict:
+    knows_attackers = True
+
+    def weigh(self, updates: Updates, context: Context) -> Decision:
         honest = [not self.misbehaves(context.round, k) for k in context.device_ids(updates)]
-        return Verdict.of(updates.new_tensor(honest), refusal="known to misbehave")
+        return Verdict.of(torch.tensor(honest), refusal="known to misbehave"), None

@@ -9,6 +9,7 @@ from torch import Tensor
 from strategies.rules import fltrust
 from strategies.rules.base import Context, Verdict, require
 from strategies.rules.memory import Remembering
+from strategies.rules.updates import Matrix
 
 
 @dataclass
@@ -24,7 +25,7 @@ class FLAuditor(Remembering):
 
     def judge(self, updates: Tensor, context: Context) -> Verdict:
         devices = context.device_ids(updates)
-        fresh = fltrust.audit(updates, context.require_root().update())
+        fresh = fltrust.audit(Matrix(updates), context.require_root().update())
         by_id = sorted(range(len(devices)), key=devices.__getitem__)
         for drawn in context.sample(len(devices), math.ceil(self.sample * len(devices))).tolist():
             self.memory[f"score/{devices[by_id[drawn]]}"] = fresh.scores[by_id[drawn]]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from strategies.rules.base import Context, Rule, Verdict, require
+from strategies.rules.base import Context, Rule, Verdict, require_iterations
 from strategies.rules.numerics.geometry import squared_distances
 
 _SMOOTHING = 1e-6
@@ -19,7 +19,7 @@ class GeometricMedian(Rule):
     iterations: int = 200
 
     def __post_init__(self) -> None:
-        require(self.iterations >= 1, "iterations must be at least 1")
+        require_iterations("iterations", self.iterations)
 
     def judge(self, updates: Tensor, context: Context) -> Verdict:
         # The iterate is a weighted mean, so its distances follow from those between the updates.

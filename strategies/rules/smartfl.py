@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from strategies.rules.base import Context, Rule, Verdict, require
+from strategies.rules.base import Context, Rule, Verdict, require, require_iterations
 from strategies.rules.numerics.fitting import Adam, loss_slopes
 
 
@@ -19,7 +19,8 @@ class SmartFL(Rule):
     needs_root = True
 
     def __post_init__(self) -> None:
-        require(self.steps >= 1 and self.rate > 0, "steps and rate must be above 0")
+        require_iterations("steps", self.steps)
+        require(self.rate > 0, "rate must be above 0")
 
     def judge(self, updates: Tensor, context: Context) -> Verdict:
         root, start = context.require_root(), context.require_weights()

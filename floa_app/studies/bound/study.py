@@ -18,8 +18,9 @@ from floa_app.parties.experiment import Experiment
 from floa_app.parties.stores import store_for
 from floa_app.parties.threats import Threats
 from floa_app.runs.folder import RunFolder
+from floa_app.runs.rounds import rounds
 from floa_app.settings.model import Settings
-from floa_app.simulation.local_engine import LocalEngine
+from floa_app.simulation.local_engine import local_engine
 from floa_app.studies.bound.estimation import Estimate, Objective, estimate
 from floa_app.studies.bound.theorem import Theorem
 
@@ -101,23 +102,20 @@ def _faults(experiment: Experiment) -> tuple[float, float, float]:
 
 def _grid(total: int) -> list[int]:
     """Divisors of the total, so that every run takes the same number of steps."""
-    divisors = [steps for steps in range(1, total + 1) if total % steps == 0]
+    small = [steps for steps in range(1, math.isqrt(total) + 1) if total % steps == 0]
+    divisors = sorted({*small, *(total // steps for steps in small)})
     wanted = (total ** (k / (_POINTS - 1)) for k in range(_POINTS))
     return sorted({min(divisors, key=lambda steps: abs(math.log(steps / goal))) for goal in wanted})
 
 
-def _path(experiment: Experiment, steps: int, rounds: int) -> Iterator[Tensor]:
+def _path(experiment: Experiment, steps: int, count: int) -> Iterator[Tensor]:
     learner = replace(experiment.learner, recipe=replace(experiment.learner.recipe, steps=steps))
     model = experiment.initial_model
     yield model.weights
     with tempfile.TemporaryDirectory() as scratch:
-        engine = LocalEngine(
-            replace(experiment, learner=learner), store_for(experiment, Path(scratch))
-        )
-        for round_ in range(1, rounds + 1):
-            model = engine.play(round_, model).model
-            engine.store.prune(round_)
-            yield model.weights
+        store = store_for(experiment, Path(scratch))
+        engine = local_engine(replace(experiment, learner=learner), store)
+        yield from (result.model.weights for _, result in rounds(engine, model, count))
 
 
 def _failed_conditions(theorem: Theorem, found: Estimate, experiment: Experiment) -> Iterator[str]:

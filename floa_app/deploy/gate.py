@@ -1,0 +1,158 @@
+"""What the SuperLink takes from a node: its own replies, once they are whole and checked.
+
+Flower stores a message before its pieces, and believes the sender about who it is from and how
+the pieces hang together. Equal pieces are stored once for everyone. So one node could speak as
+the server, or describe a piece falsely and make every other message that holds it fail.
+"""
+
+import json
+import math
+import secrets
+import threading
+from dataclasses import asdict, dataclass, field
+from itertools import islice
+from pathlib import Path
+
+from flwr.app import Error
+from flwr.app.message import make_message
+from flwr.common.constant import ErrorCode
+from flwr.common.serde import message_to_proto
+from flwr.common.serde_utils import metadata_from_proto
+from flwr.proto.fleet_pb2 import PushMessagesRequest, PushMessagesResponse
+from flwr.proto.message_pb2 import ObjectTree, PushObjectRequest, PushObjectResponse
+from flwr.server.superlink.linkstate import LinkState
+from flwr.supercore.inflatable.inflatable_object import (
+    get_object_head_values_from_object_content as head_of,
+)
+from flwr.supercore.inflatable.inflatable_object import get_object_id, iterate_object_tree
+from flwr.supercore.inflatable.inflatable_utils import validate_object_content
+from flwr.superlink.servicer.fleet.fleet_handlers import push_messages, push_object
+
+from floa_app.errors import describe
+
+_SPARE_BYTES = 1 << 22
+_LIMIT_FILE = "flwr/reply-limit.json"
+
+
+@dataclass(frozen=True)
+class ReplyLimit:
+    """The run knows its model, and leaves this for the SuperLink before it asks any node."""
+
+    size: int
+    pieces: int
+
+    @classmethod
+    def for_model(cls, size: int, tensors: int) -> "ReplyLimit":
+        # Flower makes two pieces of an array, and one more for each 5 MiB.
+        return cls(size + _SPARE_BYTES, 2 * tensors + (size >> 22) + 32)
+
+    @classmethod
+    def read(cls, party: Path) -> "ReplyLimit":
+        return cls(**json.loads((party / _LIMIT_FILE).read_text(encoding="utf-8")))
+
+    def write(self, party: Path) -> None:
+        (party / _LIMIT_FILE).parent.mkdir(exist_ok=True)
+        (party / _LIMIT_FILE).write_text(json.dumps(asdict(self)), encoding="utf-8")
+
+
+@dataclass
+class _Arriving:
+    request: PushMessagesRequest
+    limit: ReplyLimit
+    children: dict[str, list[str]] = field(default_factory=dict)
+    """Each piece's, as the sender lists them."""
+    contents: dict[str, bytes] = field(default_factory=dict)
+    session: str = field(default_factory=lambda: secrets.token_hex(16))
+
+    def expect(self, tree: ObjectTree) -> None:
+        pieces = list(islice(iterate_object_tree(tree), self.limit.pieces + 1))
+        if len(pieces) > self.limit.pieces:
+            raise ValueError(f"it has over {self.limit.pieces} pieces")
+        if tree.object_id != self.request.messages_list[0].metadata.message_id:
+            raise ValueError("its pieces are another message's")
+        for piece in pieces:
+            listed = sorted(child.object_id for child in piece.children)
+            if self.children.setdefault(piece.object_id, listed) != listed:
+                raise ValueError("it lists a piece in two ways")
+
+    def take(self, piece: str, content: bytes) -> None:
+        if piece not in self.children or get_object_id(content) != piece:
+            raise ValueError("a piece is not one that it listed")
+        validate_object_content(content)
+        if sorted(set(head_of(content)[1])) != self.children[piece]:
+            raise ValueError("its list of pieces is incomplete or false")
+        self.contents[piece] = content
+        if sum(map(len, self.contents.values())) > self.limit.size:
+            raise ValueError(f"it is over the limit of {self.limit.size:,} bytes")
+
+
+class Gate:
+    """Takes the place of two Fleet API handlers. A node has one reply on its way at a time."""
+
+    def __init__(self, party: Path) -> None:
+        self._party, self._lock = party, threading.Lock()
+        self._arriving: dict[int, _Arriving] = {}
+
+    def push_messages(self, request: PushMessagesRequest, state: LinkState) -> PushMessagesResponse:
+        node, envelope = request.node.node_id, request.messages_list[0].metadata
+        # Flower has authenticated `request.node`, and nothing else.
+        own_reply = envelope.src_node_id == node and envelope.reply_to_message_id
+        if not own_reply or not math.isfinite(envelope.created_at + envelope.ttl):
+            return PushMessagesResponse()
+        tree = request.message_object_trees[0]
+        plain = PushMessagesRequest(
+            node=request.node, messages_list=request.messages_list[:1], message_object_trees=[tree]
+        )
+        arriving = _Arriving(plain, ReplyLimit.read(self._party))
+        try:
+            arriving.expect(tree)
+        except ValueError as error:
+            _refuse(plain, error, state)
+            return PushMessagesResponse()
+        self._arriving[node] = arriving
+        return PushMessagesResponse(
+            results={tree.object_id: 0},
+            objects_to_push=arriving.children,
+            session_id=arriving.session,
+        )
+
+    def push_object(self, request: PushObjectRequest, state: LinkState) -> PushObjectResponse:
+        node, problem = request.node.node_id, None
+        with self._lock:
+            arriving = self._arriving.get(node)
+            if arriving is None or arriving.session != request.session_id:
+                return PushObjectResponse(stored=False)
+            try:
+                arriving.take(request.object_id, request.object_content)
+                if len(arriving.contents) < len(arriving.children):
+                    return PushObjectResponse(stored=True)
+            except Exception as error:  # whatever Flower's parser makes of a stranger's bytes
+                problem = error
+            del self._arriving[node]
+        if problem is None:
+            _store(arriving.request, arriving.contents, state)
+        else:
+            _refuse(arriving.request, problem, state)
+        return PushObjectResponse(stored=problem is None)
+
+
+def _store(request: PushMessagesRequest, contents: dict[str, bytes], state: LinkState) -> None:
+    taken, run = push_messages(request, state), request.messages_list[0].metadata.run_id
+    for piece in dict.fromkeys(taken.objects_to_push):
+        sent = {"object_id": piece, "object_content": contents[piece]}
+        push_object(
+            PushObjectRequest(node=request.node, run_id=run, session_id=taken.session_id, **sent),
+            state,
+        )
+
+
+def _refuse(request: PushMessagesRequest, cause: Exception, state: LinkState) -> None:
+    """An error goes to the server in the reply's place, so that the audit log has the cause."""
+    error = Error(ErrorCode.UNKNOWN, f"the SuperLink refused its reply: {describe(cause)}")
+    message = make_message(metadata_from_proto(request.messages_list[0].metadata), error=error)
+    envelope, tree = message_to_proto(message), ObjectTree(object_id=message.object_id)
+    envelope.metadata.message_id = message.object_id
+    substitute = PushMessagesRequest(
+        node=request.node, messages_list=[envelope], message_object_trees=[tree]
+    )
+    _store(substitute, {message.object_id: message.deflate()}, state)

@@ -1,0 +1,41 @@
+"""Runs a command, and ends it and all its children once standard input closes.
+
+That happens when the process that started this one is gone, however it went.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+
+import psutil
+
+
+def end_tree(pid: int) -> None:
+    """Kill a guardian's descendants, its process group, which has the orphans too, and itself."""
+    with suppress(psutil.NoSuchProcess):
+        for member in psutil.Process(pid).children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                member.kill()
+    end_group(pid)
+
+
+def end_group(pid: int) -> None:
+    with suppress(OSError):
+        if sys.platform == "win32":
+            os.kill(pid, signal.SIGTERM)
+        else:
+            os.killpg(pid, signal.SIGKILL)
+
+
+def _end_with_parent() -> None:
+    os.read(0, 1)
+    end_tree(os.getpid())
+
+
+if __name__ == "__main__":
+    command = subprocess.Popen(sys.argv[1:], stdin=subprocess.DEVNULL)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    sys.exit(command.wait())

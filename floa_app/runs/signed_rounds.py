@@ -1,0 +1,114 @@
+"""Check a deployment's audit log against the auditors' signatures in it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+
+import torch
+from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat, load_ssh_public_key
+
+from floa_app.errors import RunError, blame
+from floa_app.runs.folder import Line
+from strategies.audit.messages import read_verdict
+from strategies.audit.panel import merge
+from strategies.audit.signing import check_signature
+
+
+@dataclass
+class Signatures:
+    """What the signatures in a log show. Whoever rewrites the chain still cannot make them."""
+
+    keys: Mapping[str, str]
+    """The auditors' public keys by name, as `run.json` has them."""
+    signers: dict[int, set[str]] = field(default_factory=dict)
+    """Who signed, for each round that has scores."""
+    fixed_lines: dict[str, int] = field(default_factory=dict)
+    """For each auditor, how many of the log's first lines its last signature covers."""
+    panel_sizes: dict[str, int] = field(default_factory=dict)
+    """How many auditors each says there are. Those of the first release do not say."""
+    count: int = 0
+
+    def check(self, lines: Sequence[Line]) -> None:
+        previous = ""
+        for _, group in groupby(lines if self.keys else [], key=lambda line: line["round"]):
+            own = list(group)
+            try:
+                self._check_round(own, previous)
+            except (KeyError, TypeError, ValueError, AttributeError) as error:
+                raise RunError(f"line {own[0]['line']} was changed: {error}") from error
+            previous = own[-1]["hash"]
+
+    def _check_round(self, lines: Sequence[Line], previous: str) -> None:
+        first, signed = lines[0], lines[0].get("verdicts", {})
+        for name, verdict in signed.items():
+            check_signature(verdict, self.keys[name])
+            if verdict["log-hash"] != previous or verdict["round"] != first["round"]:
+                raise RunError(
+                    f"the log was rewritten before line {first['line']}, "
+                    f"where {name!r} signed another"
+                )
+            self.count += 1
+            self.fixed_lines[name] = first["line"] - 1
+            if "panel-size" in verdict:
+                self.panel_sizes[name] = verdict["panel-size"]
+        if judged := [line for line in lines if line["score"] is not None]:
+            if 2 * len(signed) <= len(self.keys):
+                raise ValueError("its scores lack the auditors' signatures")
+            _check_weights(judged, list(signed.values()))
+            self.signers[first["round"]] = set(signed)
+        elif any(line["weight"] and not line.get("observed") for line in lines):
+            raise ValueError("its round has weights, but no scores")
+
+
+def _check_weights(judged: Sequence[Line], verdicts: Sequence[Line]) -> None:
+    devices = [line["device"] for line in judged]
+    if any(verdict["devices"] != devices for verdict in verdicts):
+        raise ValueError("the auditors judged other devices")
+    merged = merge([read_verdict(verdict, len(devices)) for verdict in verdicts]).verdict
+    for line, score, scale, weight in zip(
+        judged, merged.scores, merged.scales, merged.weights, strict=True
+    ):
+        weight = torch.tensor(1 / len(judged)) if line.get("observed") else weight
+        found = torch.tensor([line["score"], line["scale"], line["weight"]], dtype=torch.float64)
+        if not torch.allclose(found, torch.stack([score, scale, weight]), rtol=1e-6, atol=0):
+            raise RunError(f"line {line['line']} was changed: the auditors signed another verdict")
+
+
+def plain_key(text: str) -> str:
+    """An OpenSSH public key, without the comment and the spaces that it may be pasted with."""
+    with blame(f"{text.strip()[:90]!r} is not an OpenSSH public key"):
+        key = load_ssh_public_key(text.strip().encode())
+    return key.public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH).decode()
+
+
+def unproved(signatures: Signatures, given: set[str], complete: bool, expected: int) -> list[str]:
+    """What the `given` keys leave open, in sentences. Raises `RunError` where they disagree.
+
+    `complete` says that they are all the auditors' keys. `expected` is the run's `num-auditors`.
+    """
+    keys = signatures.keys
+    known = {name for name, key in keys.items() if key in given}
+    others = sorted(keys.keys() - known)
+    stated = [size for name, size in signatures.panel_sizes.items() if name in known]
+    if len(set(keys.values())) < len(keys):
+        raise RunError("run.json names one key for several auditors")
+    if not others:
+        if len(keys) < max(stated, default=0):
+            raise RunError(f"the auditors signed that they are {max(stated)}; run.json has fewer")
+        return []
+    if given and (complete or len(given) >= max(stated, default=expected)):
+        raise RunError(f"run.json names {others[0]!r}, whose key is not one of the auditors'")
+    if not given:
+        return ["Not proved: that the keys in run.json are the auditors'. Give each with --key."]
+    if signatures.signers and not known & signatures.fixed_lines.keys():
+        raise RunError("none of the given keys has signed anything in this log")
+    fixed = max((signatures.fixed_lines.get(name, 0) for name in known), default=0)
+    outvoted = [
+        r for r, signed in signatures.signers.items() if len(signed & known) <= len(signed) / 2
+    ]
+    return [
+        f"Not proved: that the keys of {', '.join(map(repr, others))} are auditors', since only "
+        f"run.json says so. They could have decided {len(outvoted)} of {len(signatures.signers)} "
+        f"rounds, and the given keys show only that the first {fixed} lines were not rewritten.",
+        "Give every key; or, if there is no other, add --all-keys.",
+    ]

@@ -1,0 +1,136 @@
+"""Replies from a real SuperLink, each fetched so that it cannot hold up or spoil another.
+
+`HttpGrid.pull_messages` waits up to two hours for a reply's pieces, raises if they are not a
+message, and returns what the sender wrote about itself. So this goes to the Runtime API below it.
+"""
+
+import json
+import time
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import httpx
+from flwr.app import Message
+from flwr.common.serde import message_from_proto
+from flwr.proto.message_pb2 import ConfirmMessageReceivedRequest, PullObjectRequest
+from flwr.proto.message_pb2 import Message as Envelope
+from flwr.proto.runtime_pb2 import PullAppMessagesRequest
+from flwr.supercore.inflatable.inflatable_object import (
+    get_object_head_values_from_object_content as head_of,
+)
+from flwr.supercore.inflatable.inflatable_utils import inflate_object_from_contents
+from flwr.superlink.grid import HttpGrid
+
+from strategies.protocol.packets import Failure, RefusedError, printable
+
+_TURN = 0.25  # seconds for one reply's pieces, before the others get theirs
+
+
+@dataclass
+class _Download:
+    root: str
+    missing: list[str]
+    contents: dict[str, bytes] = field(default_factory=dict)
+    size: int = 0
+
+
+class Downloads:
+    def __init__(self, grid: HttpGrid, most_bytes: float) -> None:
+        self._client, self._most_bytes = grid._runtime_client, most_bytes
+        self._sender: dict[str, Any] = {"node": grid.node, "run_id": grid.run.run_id}
+        self.unfinished: dict[str, _Download] = {}
+        self.busy = False
+        """Whether the last poll left pieces that are ready."""
+
+    def poll(self, asked: Collection[str]) -> Iterator[tuple[str, Message | Failure]]:
+        """What has become whole, or has failed, by the id of the request that it answers."""
+        self.busy = False
+        yield from self._list([id_ for id_ in asked if id_ not in self.unfinished])
+        for id_, download in list(self.unfinished.items()):
+            try:
+                if not self._advance(download):
+                    continue
+                arrived: Message | Failure = self._inflated(download)
+            except RefusedError as error:
+                arrived = Failure(str(error))
+            self._release(self.unfinished.pop(id_).root)
+            yield id_, arrived
+
+    def close(self) -> None:
+        for download in self.unfinished.values():
+            self._release(download.root)
+
+    def _list(self, asked: list[str]) -> Iterator[tuple[str, Message | Failure]]:
+        try:
+            request = PullAppMessagesRequest(message_ids=asked)
+            listed = self._client.PullMessages(request).messages_list if asked else ()
+        except httpx.HTTPStatusError:  # an envelope that the SuperLink stored, and cannot read
+            if len(asked) == 1:
+                yield asked[0], Failure("the SuperLink cannot read its reply")
+            else:
+                yield from (found for id_ in asked for found in self._list([id_]))
+            return
+        yield from (found for envelope in listed for found in self._begin(envelope, asked))
+
+    def _begin(self, envelope: Envelope, asked: list[str]) -> Iterator[tuple[str, Message]]:
+        id_, root = envelope.metadata.reply_to_message_id, envelope.metadata.message_id
+        if id_ in asked and not envelope.HasField("error"):
+            self.unfinished[id_] = _Download(root, [root])
+            return
+        self._release(root)
+        if id_ in asked:  # and not a message that some node sent unasked
+            yield id_, message_from_proto(envelope)
+
+    def _advance(self, download: _Download) -> bool:
+        """Whether it is whole. Pieces are found from the pieces, not from the sender's list."""
+        turn_ends = time.monotonic() + _TURN
+        while download.missing:
+            if (piece := download.missing[-1]) in download.contents:
+                download.missing.pop()
+                continue
+            if time.monotonic() > turn_ends:
+                self.busy = True
+                return False
+            pulled = self._client.PullObject(PullObjectRequest(object_id=piece, **self._sender))
+            if not pulled.object_found:
+                raise RefusedError("its reply is incomplete: a piece of it is missing")
+            if not pulled.object_available:
+                return False
+            content = download.contents[piece] = pulled.object_content
+            download.size += len(content)
+            self._require_within_limit(download.size)
+            download.missing += head_of(content)[1]
+        return True
+
+    def _inflated(self, download: _Download) -> Message:
+        try:
+            contents = download.contents
+            self._require_within_limit(sum(_array_size(c, contents) for c in contents.values()))
+            message = inflate_object_from_contents(download.root, contents)
+            if not isinstance(message, Message) or message.has_error():
+                raise TypeError("it is not what its envelope says")
+        except RefusedError:
+            raise
+        except Exception as error:  # whatever Flower's parsers make of a stranger's bytes
+            cause = printable(f"{type(error).__name__}: {error}")
+            raise RefusedError(f"its reply is not a readable message: {cause}") from error
+        return message
+
+    def _require_within_limit(self, size: int) -> None:
+        if size > self._most_bytes:
+            raise RefusedError(f"its reply is over the limit of {self._most_bytes:,} bytes")
+
+    def _release(self, root: str) -> None:
+        request = ConfirmMessageReceivedRequest(message_object_id=root, **self._sender)
+        with suppress(httpx.HTTPStatusError):
+            self._client.ConfirmMessageReceived(request)
+
+
+def _array_size(content: bytes, contents: dict[str, bytes]) -> int:
+    """What an array grows to: it may name one chunk any number of times."""
+    kind, chunks, length = head_of(content)
+    if kind != "Array":
+        return 0
+    return sum(len(contents[chunks[k]]) for k in json.loads(content[-length:])["arraychunk_ids"])

@@ -1,0 +1,88 @@
+"""Send requests, and take each one's reply until a deadline, whatever any single node does."""
+
+import math
+import time
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import closing
+from typing import TypeVar
+
+from flwr.app import Message, RecordDict
+from flwr.common.constant import SUPERLINK_NODE_ID
+from flwr.serverapp import Grid
+from flwr.superlink.grid import HttpGrid
+
+from strategies.flower import wire
+from strategies.flower.downloads import Downloads
+from strategies.protocol.packets import Failure, Reply, printable
+
+Key = TypeVar("Key")
+
+NO_REPLY = Failure("no reply before the deadline")
+_UNFINISHED = Failure("its reply had not fully arrived by the deadline")
+_NOT_SENT = Failure("the SuperLink did not take the request: the node is not registered")
+
+
+def exchange(
+    grid: Grid, requests: Mapping[Key, Message], timeout: float, most_bytes: float = math.inf
+) -> Iterator[tuple[Key, RecordDict | Failure]]:
+    """Each request's key once, as its reply arrives. `most_bytes` limits a real node's reply."""
+    taken = set(grid.push_messages(list(requests.values()))) if requests else set()
+    started = time.monotonic()
+    waiting: dict[str, Key] = {}
+    for key, request in requests.items():
+        if (id_ := request.metadata.message_id) in taken:
+            waiting[id_] = key
+        else:
+            yield key, _NOT_SENT
+    inbox = Downloads(grid, most_bytes) if isinstance(grid, HttpGrid) else _WholeMessages(grid)
+    with closing(inbox):
+        while waiting and (waited := time.monotonic() - started) < timeout:
+            if not inbox.busy:  # Flower's own fixed pause can double the time of a small round
+                time.sleep(min(max(waited / 20, 0.003), 1.0, timeout - waited))
+            for id_, reply in inbox.poll(list(waiting)):
+                if id_ in waiting:
+                    key = waiting.pop(id_)
+                    yield key, content_of(reply, requests[key])
+        for id_, key in waiting.items():
+            yield key, _UNFINISHED if id_ in inbox.unfinished else NO_REPLY
+
+
+def exchange_packets(
+    grid: Grid, requests: Mapping[Key, Message], timeout: float, most_bytes: float = math.inf
+) -> Iterator[tuple[Key, Reply]]:
+    for key, arrived in exchange(grid, requests, timeout, most_bytes):
+        yield key, wire.read_reply(arrived)
+
+
+def content_of(reply: Message | Failure, request: Message) -> RecordDict | Failure:
+    """A reply speaks for the node that was asked, and for no other."""
+    if isinstance(reply, Failure):
+        return reply
+    sender = reply.metadata.src_node_id
+    if reply.has_error():
+        # Ray puts a traceback before the cause.
+        lines = (reply.error.reason or "").strip().splitlines() or ["no reason given"]
+        who = "the SuperLink reports" if sender == SUPERLINK_NODE_ID else "the node failed"
+        return Failure(f"{who}: {printable(lines[-1])}")
+    if sender != request.metadata.dst_node_id:
+        return Failure("its reply claims to be from another node")
+    if reply.metadata.reply_to_message_id != request.metadata.message_id:
+        return Failure("its reply claims to answer another request")
+    return reply.content
+
+
+class _WholeMessages:
+    """Replies from a simulation's grid, which has each whole or not at all."""
+
+    busy = False
+    unfinished: Collection[str] = ()
+
+    def __init__(self, grid: Grid) -> None:
+        self._grid = grid
+
+    def poll(self, asked: Collection[str]) -> Iterator[tuple[str, Message]]:
+        for reply in self._grid.pull_messages(asked):
+            yield reply.metadata.reply_to_message_id, reply
+
+    def close(self) -> None:
+        """Nothing is ever half fetched."""

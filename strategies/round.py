@@ -1,0 +1,120 @@
+"""One round, as every engine and the Flower strategy play it: FL-OA's Algorithm 1."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from strategies.audit.judge import Judge
+from strategies.audit.messages import Answer
+from strategies.protocol.admission import admit_all
+from strategies.protocol.buffers import Buffers, combine_buffers, held_to_peers
+from strategies.protocol.global_model import GlobalModel
+from strategies.protocol.packets import Packet, Reply, prefixed, printable, under
+from strategies.protocol.updates import Admitted
+from strategies.results import RoundResult
+from strategies.rules import CannotAggregateError
+from strategies.sampling import select_devices
+from strategies.server_steps import ServerStep, State, apply_steps
+
+
+class Transport(Protocol):
+    """How the server reaches the other parties. Engines differ in this alone."""
+
+    def devices(self) -> Sequence[int]:
+        """Those that can take part now."""
+
+    def collect(
+        self, round_: int, model: GlobalModel, selected: Sequence[int]
+    ) -> Iterable[tuple[int, Reply]]:
+        """Have them train. Each comes once, under its true id, with its reply or why not."""
+
+    def audit(self, request: Packet) -> Mapping[str, Reply]:
+        """Each auditor's reply, by its name."""
+
+
+def play_round(
+    server: "Server", transport: Transport, round_: int, model: GlobalModel
+) -> RoundResult:
+    """Whatever goes wrong, nothing is averaged unjudged: the model then stays as it is."""
+    selected = server.select(transport.devices(), round_)  # line 4
+    replies = transport.collect(round_, model, selected)  # lines 5 to 10
+    updates = admit_all(replies, model)
+    result = RoundResult.before_audit(model, updates, server.judge.observe)
+    try:
+        server.require_quorum(len(updates))
+        answer = server.judge.audit(round_, updates, transport.audit, result)  # lines 11 to 15
+        step, buffers = combine(server, model, updates, answer, result)
+        result.model = server.step(model, step, buffers, answer)  # line 17
+        result.divergence = updates.divergence(
+            answer.verdict.scales, result.model.weights - model.weights
+        )
+    except CannotAggregateError as obstacle:
+        result.skip(printable(obstacle))
+    return result
+
+
+def combine(
+    server: "Server", model: GlobalModel, updates: Admitted, answer: Answer, result: RoundResult
+) -> tuple[Tensor, Buffers]:
+    """The step (u_g of Equation 7) and the buffers that the verdict gives."""
+    rule, verdict, step = server.judge.rule, answer.verdict, answer.step
+    if step is None:
+        step = updates.weighted_sum(verdict.weights * verdict.scales)
+    if step.shape != model.weights.shape:
+        raise CannotAggregateError(f"the rule's step has the wrong shape, {tuple(step.shape)}")
+    if not verdict.scores.any() and not (rule.returns_step and step.any()):
+        raise CannotAggregateError("no update was trusted")
+    shares = verdict.weights.cpu() * torch.tensor(answer.buffers_pass)
+    buffers = answer.buffers or combine_buffers(model.buffers, updates.buffers, shares)
+    if server.judge.observe or not (rule.needs_root or rule.knows_attackers):
+        buffers, far = held_to_peers(model.buffers, updates.buffers, buffers)
+        far_devices = [updates.devices[k] for k in far]
+        result.remark(far_devices, "its buffers are far from the others', and were left out")
+    return step.detach().to(model.weights), buffers
+
+
+@dataclass
+class Server:
+    """The task server's choices, and what it remembers across rounds."""
+
+    judge: Judge
+    fraction_train: float = 1.0
+    fewest_selected: int = 1
+    quorum: int = 1
+    learning_rate: float = 1.0
+    steps: Sequence[ServerStep] = ()
+    _steps_state: State = field(default_factory=dict, init=False)
+
+    def select(self, devices: Sequence[int], round_: int) -> list[int]:
+        return select_devices(
+            devices, self.fraction_train, self.judge.seed, round_, self.fewest_selected
+        )
+
+    def require_quorum(self, admitted: int) -> None:
+        if not admitted:
+            raise CannotAggregateError("no update was admitted")
+        if admitted < self.quorum:
+            raise CannotAggregateError(
+                f"{admitted} updates were admitted, below the quorum of {self.quorum}"
+            )
+
+    def step(
+        self, model: GlobalModel, step: Tensor, buffers: Buffers, answer: Answer
+    ) -> GlobalModel:
+        trusted = int(answer.verdict.scores.count_nonzero())
+        step, state = apply_steps(self.steps, step, trusted, self._steps_state)
+        weights = torch.add(model.weights, step, alpha=self.learning_rate)  # Equation 7
+        if not torch.stack(weights.aminmax()).isfinite().all():
+            raise CannotAggregateError("the step would make the model infinite")
+        self._steps_state = state
+        return GlobalModel(model.layout, weights, buffers).to(weights.device)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {**prefixed("rule", self.judge.rule.state_dict()), **self._steps_state}
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        self.judge.rule.load_state_dict(under("rule", state))
+        self._steps_state = {name: t for name, t in state.items() if not name.startswith("rule/")}
