@@ -35,6 +35,14 @@ os.environ.update(
 )
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config):
+    """The whole suite runs on two workers, unless `-n` says otherwise."""
+    whole = config.args_source is not pytest.Config.ArgsSource.ARGS
+    if whole and not hasattr(config, "workerinput") and config.getoption("numprocesses", 0) is None:
+        config.option.numprocesses, config.option.dist = 2, "loadfile"
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _private_caches(tmp_path_factory):
     os.environ["FLOA_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))

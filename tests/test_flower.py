@@ -43,21 +43,6 @@ def test_flwr_run_reports_a_bad_setting_plainly(sandbox, tmp_path):
     assert run.summary["status"] == "failed"
 
 
-def test_a_node_for_each_device_with_a_users_task(sandbox, floa, tmp_path):
-    settings = [
-        *SMALL,
-        "task=mine:blobs",
-        "strategy=fl-oa-cone",
-        "attack=optimised",
-        "upload=bfloat16",
-    ]
-    before = set(sandbox.processes())
-    run = floa_run(sandbox, tmp_path / "run", "num-supernodes=7", f"include={PLUGINS}", *settings)
-    assert run.code == 0, run.output
-    assert_close(run.weights, floa(*settings).weights, 1e-3)
-    assert not set(sandbox.processes()) - before
-
-
 def test_a_slow_device_costs_only_its_own_update(sandbox, tmp_path):
     config = (
         f'include="{PLUGINS}" attack="mine:Misbehave" attack-options="how=slow" '
@@ -159,7 +144,7 @@ def test_the_guides_app_withstands_ordinary_clients_gone_bad(sandbox, tmp_path):
     assert all(cause in run.output for cause in ("NaN", "has shape", "negative variance"))
 
 
-def test_a_wheel_runs_outside_the_checkout(sandbox, tmp_path):
+def test_a_wheel_runs_a_users_task_with_a_node_for_each_device(sandbox, floa, tmp_path):
     built = sandbox.run(
         sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path
     )
@@ -174,5 +159,10 @@ def test_a_wheel_runs_outside_the_checkout(sandbox, tmp_path):
             sys.executable, "-c", "import floa_app as a; print(a.__file__)", **where
         ).output
     )
-    run = floa_run(sandbox, tmp_path / "run", "task=mine:line", *SMALL, **where)
-    assert run.summary["r2"] > 0.5, run.output
+    settings = [*SMALL, "task=mine:blobs", "strategy=fl-oa-cone", "attack=optimised"]
+    settings += ["upload=bfloat16", "num-auditors=3", "lying-auditors=1", "trainer=feddyn"]
+    before = set(sandbox.processes())
+    run = floa_run(sandbox, tmp_path / "run", "num-supernodes=7", *settings, **where)
+    assert run.code == 0, run.output
+    assert_close(run.weights, floa(*settings).weights, 1e-3)
+    assert not set(sandbox.processes()) - before

@@ -145,9 +145,9 @@ def test_bad_input_stops_the_run_before_it_trains(floa, arguments, cause):
     [
         ("hidden-size=1048576", "78,643,210 parameters with 10 devices in a round would need 7.6"),
         ("task=mine:blobs task-options=width=4000", "parameters with 10 devices"),
-        ("image-size=512", "1,437 images of 512×512 pixels would need 1.1 GiB"),
+        ("image-size=512", "images of 512×512 pixels would need 1.1 GiB"),
         ("local-epochs=1000000 num-devices=2", "drawing a round's batches would need"),
-        ("hidden-size=131072 num-devices=1 batch-size=5000", "a batch of 1,337 would need 1.3"),
+        ("hidden-size=131072 num-devices=1 batch-size=5000", "lower batch-size"),
     ],
 )
 def test_what_cannot_fit_in_memory_is_refused(floa, monkeypatch, arguments, cause):

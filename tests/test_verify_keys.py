@@ -39,7 +39,7 @@ def rewrite(run, signers, named, **signed):
     head, chained = trail.Head(), []
     for round_, group in groupby(old, key=lambda line: line["round"]):
         lines = [{k: v for k, v in line.items() if k not in ("line", "hash")} for line in group]
-        header = lines[0]["verdicts"]["auditor-0"] | {"scores": [1, 0, 0], "scales": [1] * 3}
+        header = lines[0]["verdicts"]["auditor-0"] | {"scores": [1, 0, 0], "scales": [1, 0, 0]}
         del header["signature"]
         bound = {"log-hash": head.hash, **signed}
         lines[0]["verdicts"] = {

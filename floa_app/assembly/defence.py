@@ -1,5 +1,6 @@
 """The rule and the trainer that the settings name."""
 
+from bisect import bisect_left
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
@@ -36,16 +37,20 @@ def rule_maker(settings: Settings, threats: Threats) -> Callable[[], Rule]:
         **offered,
     )
 
+    def is_too_large(f: int, admitted: int) -> bool:
+        with suppress(CannotAggregateError):
+            make(f=f).check_count(admitted)
+            return False
+        return True
+
     @cache
     def f_for(admitted: int) -> int:
         """A round's mean attackers, or the most that the rule can bear among so few."""
-        expected = share_of(max(count, admitted), settings.attack_fraction)
-        for f in range(expected, 0, -1):
-            with suppress(CannotAggregateError):
-                make(f=f).check_count(admitted)
-                return f
-        make(f=0).check_count(admitted)
-        return 0
+        f = share_of(max(count, admitted), settings.attack_fraction)
+        if is_too_large(f, admitted):
+            f = bisect_left(range(1, f), True, key=partial(is_too_large, admitted=admitted))
+            make(f=f).check_count(admitted)
+        return f
 
     with blame(f"strategy {settings.strategy}"):
         takes_f = "f" in parameters_of(factory).keys() - parse_options(settings.strategy_options)

@@ -73,7 +73,7 @@ def machines_at(address: str) -> list[Machine]:
 
 
 def require_shared(file: Path) -> int:
-    """Refuse a cluster in which some machine cannot see `file`. Returns the number of workers."""
+    """Refuse a cluster in which some machine cannot see `file`. Returns the cluster's CPUs."""
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -86,4 +86,4 @@ def require_shared(file: Path) -> int:
                 raise InputError(
                     f"{node['NodeManagerAddress']} cannot see {file.parent}; {NOT_SHARED}"
                 )
-    return max(1, int(sum(node["Resources"]["CPU"] for node in nodes)) // _CPUS_FOR_A_WORKER)
+    return int(sum(node["Resources"]["CPU"] for node in nodes))

@@ -67,11 +67,11 @@ class SharedNodes(Nodes):
             for k in range(self._experiment.auditors)
         }
 
-    def _prepare(self, workers: int) -> None:
-        """Let the workers load their data before any round's clock starts."""
+    def _prepare(self, cpus: int) -> None:
+        """Let the workers, one for each CPU at most, load their data before any clock starts."""
         content, nodes = wire.to_content(Packet(self._address)), self._nodes
         requests = {
-            k: wire.request(content, nodes[k % len(nodes)], "query.prepare") for k in range(workers)
+            k: wire.request(content, nodes[k % len(nodes)], "query.prepare") for k in range(cpus)
         }
         for _, reply in exchange_packets(self._grid, requests, _START_TIMEOUT):
             if isinstance(reply, Failure) and reply != NO_REPLY:

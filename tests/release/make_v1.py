@@ -16,9 +16,14 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 from seeded_keys import public_key, write_keys
+from strategies.global_model import GlobalModel
+from strategies.packets import Packet
 from typer.testing import CliRunner
 
 from floa_app.cli.main import app
+from floa_app.deploy.assembly import assemble_party
+from floa_app.deploy.node import DeployedNode
+from floa_app.deploy.party import Party
 
 PLUGINS = Path(__file__).absolute().parent.parent / "plugins"
 TABLE = "dataset=visits.csv label=outcome hidden-size=4 root-size=20"
@@ -90,9 +95,7 @@ def record(name, arguments, tensors):
     tensors[f"{name}/audit"] = torch.tensor([[line["device"], line["weight"]] for line in lines])
 
 
-def deploy(folder, rounds):
-    settings = folder / "server/settings.toml"
-    settings.write_text(settings.read_text().replace("rounds = 2", f"rounds = {rounds}"))
+def deploy(folder):
     nodes = [subprocess.Popen([start]) for start in folder.glob("*-[0-9]/start.sh")]
     try:
         subprocess.run([folder / "server/start.sh"], check=True)
@@ -114,13 +117,28 @@ def make_federation(tensors):
         member["node-key"] = public_key(name, "node.key")
         member["signing-key"] = member["signing-key"] and public_key(name, "signing.key")
     (folder / "server/roster.json").write_text(json.dumps(roster, indent=2) + "\n")
-    deploy(folder, 2)
+    deploy(folder)
     # Certificates expire, and `flwr/` is Flower's own.
     left_out = shutil.ignore_patterns("*.key", "*.crt", "*.log", "*.png", "flwr", ".*")
     shutil.copytree(folder, "federation", ignore=left_out)
-    deploy(folder, 3)
-    for file in folder.glob("device-*/state/*/*.3.safetensors"):
-        tensors[f"federation/{file.name.split('.')[0]}"] = load_file(file)["correction"]
+    record_third_round(folder, tensors)
+
+
+def record_third_round(folder, tensors):
+    """Each device's state after it has trained on from the server's last checkpoint."""
+    server, run = Party(folder / "server"), folder / "server/run"
+    layout = assemble_party(server, server.config).initial_model.layout
+    model = GlobalModel(
+        layout, load_file(run / "checkpoints/round-2.safetensors")["weights"]
+    ).pack()
+    experiment = json.loads((run / "run.json").read_text())["experiment-id"]
+    envelope = {"experiment": experiment, "agreement": server.agreement, "round": 3}
+    envelope |= {"checkpoints": [2], "rewinds": [0, 2]}
+    for own in folder.glob("device-*"):
+        node = DeployedNode({"party": own, **Party(own).config.model_dump(by_alias=True)})
+        node.train(Packet(envelope | model.header, model.tensors))
+        state = load_file(own / f"state/{experiment}/{own.name}.3.safetensors")
+        tensors[f"federation/{own.name}"] = state["correction"]
 
 
 def main():
