@@ -23,7 +23,7 @@ OPTIONS = {
     "smartfl": "strategy-options=steps=2",
     "geometric-median": "strategy-options=iterations=3",
     "sleeper": "attack-options=wake=1",
-    "on-off-sleeper": "attack-options=wake=1",
+    "sleeper-on-off": "attack-options=wake=1",
 }
 CASES = [
     *(f"strategy={name} {OPTIONS.get(name, '')}" for name in RULES),
