@@ -254,6 +254,16 @@ def test_a_subclass_may_send_requests_of_its_own(make_link):
     assert result.arrays.to_torch_state_dict()["w"].tolist() == [3] * 6
 
 
+def test_a_users_own_grid_keeps_its_way_of_sending(make_link):
+    make_link()  # for the identity that Flower gives each message
+    grid = SimpleNamespace(
+        get_node_ids=lambda: [5, 6],
+        send_and_receive=lambda messages, timeout: [reply_to(m, 1.0) for m in messages],
+    )
+    result = RobustStrategy("median").start(grid, ArrayRecord(START), num_rounds=2)
+    assert result.arrays.to_torch_state_dict()["w"].tolist() == [3] * 6
+
+
 def own_app(link, rule, count=2, **options):
     """Devices that add 1 to every weight, and an auditor. Returns the auditor's id."""
     app = ClientApp()

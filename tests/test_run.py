@@ -145,7 +145,8 @@ def test_bad_input_stops_the_run_before_it_trains(floa, arguments, cause):
     [
         ("hidden-size=1048576", "78,643,210 parameters with 10 devices in a round would need 7.6"),
         ("task=mine:blobs task-options=width=4000", "parameters with 10 devices"),
-        ("image-size=512", "images of 512×512 pixels would need 1.1 GiB"),
+        ("image-size=512 hidden-size=1", "images of 512×512 pixels would need 1.4 GiB"),
+        ("image-size=512", "parameters with 10 devices"),
         ("local-epochs=1000000 num-devices=2", "drawing a round's batches would need"),
         ("hidden-size=131072 num-devices=1 batch-size=5000", "lower batch-size"),
     ],

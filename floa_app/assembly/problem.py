@@ -1,6 +1,5 @@
 """The data, the model and the recipe, checked against each other."""
 
-from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from floa_app.assembly.capacity import require_room_for_model
 from floa_app.assembly.options import parameters_of
 from floa_app.assembly.plugins import Factory, create, find
 from floa_app.data.examples import Data, from_datasets
-from floa_app.data.loading import load_data, require_known
+from floa_app.data.loading import is_table, load_data, require_known
 from floa_app.errors import InputError, blame
 from floa_app.models import MODELS
 from floa_app.settings.model import Settings
@@ -45,6 +44,8 @@ def check_names(settings: Settings) -> None:
 def load_problem(settings: Settings, device: torch.device, updates: int = 0) -> Problem:
     check_names(settings)
     if not settings.task:
+        if (side := settings.image_size) and not is_table(settings.dataset):  # before decoding
+            _size_up(settings, (1, side, side), 2, updates, device)
         return problem_for(settings, load_data(settings), device, None, updates)
     task = load_task(settings)
     with blame(f"task {settings.task}"), seeded(0):
@@ -78,16 +79,16 @@ def problem_for(
 ) -> Problem:
     """`updates` is how many of a round's this party holds at once."""
     subject = f"task {settings.task}" if task else f"model {settings.model}"
-    if (
-        not task
-        and settings.model in MODELS
-        and "hidden_size" in parameters_of(MODELS[settings.model])
-    ):
-        # Merely building it could exhaust the memory.
-        with seeded(0):
-            _require_room(subject, _named_module(settings, data, "meta"), updates, device)
+    with seeded(0):  # a user's Dataset may draw
+        shape = tuple(data.sample(1)[0].shape[1:])
+    if not task:
+        _size_up(settings, shape, data.num_outputs, updates, device)
     with seeded(derive_seed(settings.seed, "model")):
-        module = _task_module(task, subject) if task else _named_module(settings, data)
+        module = (
+            _task_module(task, subject)
+            if task
+            else _named_module(settings, shape, data.num_outputs)
+        )
     _require_room(subject, module, updates, device)
     if settings.initial_model:
         _load_weights(module, Path(settings.initial_model))
@@ -118,17 +119,27 @@ def _require_room(subject: str, module: nn.Module, updates: int, device: torch.d
         require_room_for_model(module, updates, device)
 
 
-def _named_module(settings: Settings, data: Data, device: str = "") -> nn.Module:
-    offered = {
-        "input_shape": tuple(data.sample(1)[0].shape[1:]),
-        "num_classes": data.num_outputs,
-        "hidden_size": settings.hidden_size,
-    }
-    factory = find("model", settings.model, MODELS)
-    with torch.device(device) if device else nullcontext():
-        return create(
-            "model", settings.model, factory, settings.model_options, nn.Module, **offered
-        )
+def _size_up(
+    settings: Settings, shape: tuple[int, ...], outputs: int, updates: int, device: torch.device
+) -> None:
+    """Merely building one of our models with that `hidden-size` could exhaust the memory."""
+    if settings.model in MODELS and "hidden_size" in parameters_of(MODELS[settings.model]):
+        with seeded(0), torch.device("meta"):
+            outline = _named_module(settings, shape, outputs)
+        _require_room(f"model {settings.model}", outline, updates, device)
+
+
+def _named_module(settings: Settings, shape: tuple[int, ...], outputs: int) -> nn.Module:
+    return create(
+        "model",
+        settings.model,
+        find("model", settings.model, MODELS),
+        settings.model_options,
+        nn.Module,
+        input_shape=shape,
+        num_classes=outputs,
+        hidden_size=settings.hidden_size,
+    )
 
 
 def _task_module(task: Task, subject: str) -> nn.Module:

@@ -99,9 +99,9 @@ def decode(
                 f"{len(names)} images of {pixels.shape[1]}×{pixels.shape[2]} pixels are over the "
                 f"limit of {LARGEST_DECODED // 2**30} GiB; set image-size"
             )
-        if not decoded:  # they are held three times over until they are cached
+        if not decoded:  # they are held four times over until they are cached
             what = f"{len(names):,} images of {pixels.shape[1]}×{pixels.shape[2]} pixels"
-            require_memory(3 * len(names) * pixels.size, what, "lower image-size")
+            require_memory(4 * len(names) * pixels.size, what, "lower image-size")
         if decoded and pixels.shape[1:] != decoded[0].shape[1:]:
             raise InputError(
                 f"the image {name} is {pixels.shape[1:]}, but {names[0]} is "

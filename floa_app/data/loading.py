@@ -26,10 +26,15 @@ def canonical_name(dataset: str) -> str | None:
     return spellings.get(re.sub(r"[-_ ]", "", dataset.lower()))
 
 
+def is_table(dataset: str) -> bool:
+    name = canonical_name(dataset)
+    return name in TABLE_PRESETS or (name is None and Path(dataset).is_file())
+
+
 def load_data(settings: Settings) -> Data:
     dataset, size = settings.dataset, settings.image_size
     name, path = canonical_name(dataset), Path(dataset)
-    if name in TABLE_PRESETS or (name is None and path.is_file()):
+    if is_table(dataset):
         with blame("dataset"):
             return _table(name, settings)
     if settings.test_dataset:

@@ -11,7 +11,7 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricReco
 from flwr.common import log
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
-from flwr.superlink.grid import HttpGrid
+from flwr.superlink.grid import HttpGrid, InMemoryGrid
 
 from strategies import rules
 from strategies.audit.judge import Judge
@@ -102,7 +102,9 @@ class RobustStrategy(Strategy):
     ) -> Result:
         """Flower's loop, in which `timeout` holds for each reply on its own."""
         rest = num_rounds, timeout, train_config, evaluate_config, evaluate_fn
-        return super().start(GuardedGrid(unguarded(grid)), initial_arrays, *rest)
+        # A grid of the user's own making keeps its own `send_and_receive`.
+        guarded = GuardedGrid(grid) if isinstance(grid, HttpGrid | InMemoryGrid) else grid
+        return super().start(guarded, initial_arrays, *rest)
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
