@@ -3,15 +3,14 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-import torch
-
 from strategies.audit.messages import Answer, AuditRequest
 from strategies.audit.panel import merge, pull
 from strategies.protocol.packets import Packet, RefusedError, Reply, printable
 from strategies.protocol.updates import Admitted
 from strategies.results import RoundResult
-from strategies.rules import CannotAggregateError, Context, Rule, Verdict
+from strategies.rules import CannotAggregateError, Context, Rule
 from strategies.rules.composition import options_of
+from strategies.rules.fedavg import FedAvg
 from strategies.rules.updates import decide
 from strategies.seeding import generator
 
@@ -42,7 +41,7 @@ class Judge:
             if self.rule.needs_root:
                 answer = self._outsourced(round_, updates, ask, result)
             else:
-                answer = self._own(round_, updates, result)
+                answer = self._own(self.rule, round_, updates, result)
             result.record(updates.devices, answer.verdict)
             left_out = [
                 d for d, p in zip(updates.devices, answer.buffers_pass, strict=True) if not p
@@ -54,13 +53,13 @@ class Judge:
             result.explain_unjudged(printable(obstacle))
         if self.observe:
             result.weigh_equally(updates.devices)
-            return Answer(Verdict.of(torch.ones(len(updates))), [True] * len(updates))
+            return self._own(FedAvg(), round_, updates, result)
         return answer
 
-    def _own(self, round_: int, updates: Admitted, result: RoundResult) -> Answer:
+    def _own(self, rule: Rule, round_: int, updates: Admitted, result: RoundResult) -> Answer:
         model, draws = result.model, generator(self.seed, "rule", round_)
         context = Context(updates.devices, round_, model.weights, model.layout, draws)
-        verdict, step = decide(self.rule, updates, context)
+        verdict, step = decide(rule, updates, context)
         return Answer(verdict, [True] * len(updates), step)
 
     def _outsourced(

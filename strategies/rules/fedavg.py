@@ -9,6 +9,10 @@ from strategies.rules.base import Context, Verdict
 from strategies.rules.updates import Decision, Updates, UpdatesRule
 
 
+def mean_of(updates: Updates, verdict: Verdict) -> Decision:
+    return verdict, torch.cat([verdict.combine(block) for _, block in updates.blocks()])
+
+
 class FedAvg(UpdatesRule):
     """The mean of the updates, with no defence.
 
@@ -16,7 +20,7 @@ class FedAvg(UpdatesRule):
     """
 
     def weigh(self, updates: Updates, context: Context) -> Decision:
-        return Verdict.of(torch.ones(len(updates))), None
+        return mean_of(updates, Verdict.of(torch.ones(len(updates))))
 
 
 @dataclass
@@ -29,4 +33,4 @@ class Oracle(UpdatesRule):
 
     def weigh(self, updates: Updates, context: Context) -> Decision:
         honest = [not self.misbehaves(context.round, k) for k in context.device_ids(updates)]
-        return Verdict.of(torch.tensor(honest), refusal="known to misbehave"), None
+        return mean_of(updates, Verdict.of(torch.tensor(honest), refusal="known to misbehave"))
