@@ -29,9 +29,9 @@ def apply_steps(
 
 @dataclass(frozen=True)
 class DriftCorrection:
-    """FedDyn's (Acar et al., 2021): add the sum of all updates so far, over the number of devices.
+    """The pooled correction: add the sum of all updates so far, over the number of devices.
 
-    That is the paper's −h/α, with the rule's step in place of the devices' mean update.
+    That is FedDyn's −h/α (Acar et al., 2021), with the rule's step in place of the mean update.
     """
 
     num_devices: int

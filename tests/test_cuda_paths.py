@@ -13,6 +13,7 @@ from floa_app.parties.stores import store_for
 from floa_app.settings.model import validate
 from floa_app.training.trainers import TRAINERS
 from strategies.rules import RULES, STEPS
+from strategies.server_optimizers import OPTIMIZERS
 
 SMALL = "hidden-size=4 num-devices=7 fraction-train=1 local-steps=1 batch-size=8 root-size=30"
 DETECTOR = Path(__file__).parent / "release/v1/detector.safetensors"
@@ -30,6 +31,7 @@ CASES = [
     *(f"strategy={name}+median" for name in STEPS),
     *(f"attack={name} strategy=fltrust {OPTIONS.get(name, '')}" for name in ATTACKS),
     *(f"trainer={name} device-momentum=0.5 strategy=fedavg" for name in TRAINERS),
+    *(f"server-optimizer={name} strategy=fedavg" for name in OPTIMIZERS),
     "upload=int8 num-auditors=3 lying-auditors=1",
     "upload=bfloat16 observe=true validation-fraction=0.1",
     "strategy=arc+fl-oa-cone root=two-class",
@@ -75,7 +77,10 @@ def test_cuda_gives_what_the_cpu_gives(floa, case):
 
 @pytest.mark.parametrize(
     "settings",
-    ["strategy=fl-oa-cone attack=optimised trainer=feddyn", "strategy=foolsgold task=mine:blobs"],
+    [
+        "strategy=fl-oa-cone attack=optimised trainer=feddyn server-optimizer=adam",
+        "strategy=foolsgold task=mine:blobs",
+    ],
 )
 def test_a_run_on_cuda_resumes_to_the_same_bytes_with_a_deterministic_cudnn(floa, settings):
     arguments = f"{SMALL} {settings}".split()

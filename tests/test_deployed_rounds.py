@@ -31,7 +31,7 @@ def init(floa):
     "settings",
     [
         "strategy=fl-oa-cone num-auditors=3 trainer=feddyn upload=int8 partition=dirichlet",
-        "strategy=flame fraction-train=0.75",
+        "strategy=flame fraction-train=0.75 trainer=fedspeed server-optimizer=yogi",
     ],
 )
 def test_a_deployment_and_a_simulation_give_the_same_model_from_the_same_draws(

@@ -160,7 +160,7 @@ def test_a_wheel_runs_a_users_task_with_a_node_for_each_device(sandbox, floa, tm
         ).output
     )
     settings = [*SMALL, "task=mine:blobs", "strategy=fl-oa-cone", "attack=optimised"]
-    settings += ["upload=bfloat16", "num-auditors=3", "lying-auditors=1", "trainer=feddyn"]
+    settings += ["upload=bfloat16", "num-auditors=3", "lying-auditors=1", "trainer=fedspeed"]
     before = set(sandbox.processes())
     run = floa_run(sandbox, tmp_path / "run", "num-supernodes=7", *settings, **where)
     assert run.code == 0, run.output

@@ -22,6 +22,7 @@ REMEMBERING = [
     "strategy=fl-oa attack=optimised",
     "strategy=fl-oa-cone num-auditors=3 task=mine:blobs",
     "strategy=foolsgold trainer=feddyn device-momentum=0.5",
+    "strategy=fltrust trainer=fedspeed server-optimizer=adam",
 ]
 
 

@@ -110,6 +110,8 @@ def test_the_saved_model_loads_into_plain_pytorch_and_starts_another_run(floa):
         ("learning-rate=nan", "learning-rate"),
         ("learning-rate=0,1", "learning-rate = '0,1'"),
         ("attack-fraction=50", "attack-fraction"),
+        ("server-optimizer=adan", "did you mean 'adam'"),
+        ("server-optimizer=yogi server-optimizer-options=beta1=1", "each beta must be"),
         ("root-size=0", "root-size"),
         ("num-devices=5000", "5000 devices"),
         ("dataset=mnist data-dir=nowhere", "nowhere is not a folder"),
@@ -236,6 +238,22 @@ def test_a_diverged_run_writes_valid_json(floa):
         is None
     )
     assert run.code == 0  # under attack, that is what was to be measured
+
+
+def test_fedspeed_keeps_its_own_alpha_until_another_is_set(floa):
+    own, ten, three, one = (
+        floa("trainer=fedspeed", *more).weights
+        for more in ([], ["alpha=10"], ["alpha=3"], ["trainer-options=alpha=1"])
+    )
+    assert [torch.equal(own, other) for other in (ten, three, one)] == [True, False, False]
+
+
+def test_a_refused_update_stays_out_of_the_pooled_correction(floa):
+    unadmitted, distrusted = (
+        floa("trainer=fedspeed", *settings.split()).weights
+        for settings in ("strategy=fedavg attack=nan", "strategy=oracle attack=scaling")
+    )
+    assert_close(unadmitted, distrusted)
 
 
 def test_an_unstable_alpha_draws_a_warning(floa):

@@ -13,6 +13,7 @@ from floa_app.settings.reading import read_arguments
 from floa_app.settings.table import as_markdown
 from floa_app.training.trainers import TRAINERS
 from strategies.rules import RULES, STEPS
+from strategies.server_optimizers import OPTIMIZERS
 
 PYPROJECT = tomllib.loads((PROJECT / "pyproject.toml").read_text())
 
@@ -38,7 +39,8 @@ def test_the_docs_have_the_schemas_table():
 
 
 @pytest.mark.parametrize(
-    ("page", "table"), [("rules", RULES | STEPS | TRAINERS), ("attacks", ATTACKS)]
+    ("page", "table"),
+    [("rules", RULES | STEPS | TRAINERS), ("rules", OPTIMIZERS), ("attacks", ATTACKS)],
 )
 def test_the_docs_have_every_rule_and_attack_with_its_options(page, table):
     lines = (PROJECT / f"docs/{page}.md").read_text().splitlines()

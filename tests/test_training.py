@@ -1,6 +1,7 @@
 """Algorithm 2, the other trainers, and training in groups."""
 
 import copy
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -56,6 +57,31 @@ def test_fedprox_feddyn_and_momentum_by_hand():
     # h = 0.64 after round 1, so w = 0.864, then 0.864 − 0.1(1.728 − 0.64 − 0.272) = 0.7824.
     assert on_parabola(TRAINERS["feddyn"](mu=2), 2) == pytest.approx([-0.32, -0.2176], rel=1e-5)
     assert on_parabola(WithMomentum(SGD(), 0.75), 2) == pytest.approx([-0.09, -0.1575])
+
+
+def test_fedspeed_is_the_mean_offset_less_alpha_times_the_mean_correction_of_all():
+    """Three devices with the losses (w − c)²/2, of which two take part in each round."""
+    alpha, beta, rate, centres = 2.0, 0.25, 0.1, np.array([1.0, -2.0, 4.0])
+    examples = TensorExamples(torch.ones(3, 1), torch.tensor(centres, dtype=torch.float32))
+    module = torch.nn.Linear(1, 1, bias=False)
+    torch.nn.init.zeros_(module.weight)
+    recipe = Recipe(2, learning_rate=rate, loss=lambda out, y: (out[:, 0] - y).square().mean() / 2)
+    learner = Learner(Network(module), examples, recipe, TRAINERS["fedspeed"](alpha, beta))
+    model, store, state = learner.network.initial, MemoryStore(), {}
+    expected, corrections = 0.0, np.zeros(3)
+    for round_, selected in enumerate([[0, 1], [1, 2], [0, 2], [0, 1]], 1):
+        w = np.full(2, expected)
+        for _ in range(2):
+            slope = (w - centres[selected]) * (1 + beta * rate)
+            w -= rate * (slope - corrections[selected] + (w - expected) / alpha)
+        corrections[selected] -= (w - expected) / alpha
+        expected = w.mean() - alpha * corrections.mean()
+
+        jobs = [Job(np.array([k]), 0, f"device-{k}") for k in selected]
+        mean = sum(t.update for t in learner.train(model, round_, jobs, store)) / 2
+        step, state = apply_steps([DriftCorrection(3)], mean, 2, state)
+        model = replace(model, weights=model.weights + step)
+        assert_close(model.weights, [expected])
 
 
 def test_feddyn_server_follows_the_paper():

@@ -1,4 +1,4 @@
-"""The rule and the trainer that the settings name."""
+"""The rule, the trainer and the server's optimiser that the settings name."""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -16,6 +16,8 @@ from strategies.rules import RULES, STEPS, CannotAggregateError, Rule
 from strategies.rules.composition import FollowingCount, chain
 from strategies.rules.fedavg import Oracle
 from strategies.sampling import round_size, share_of
+from strategies.server_optimizers import OPTIMIZERS
+from strategies.server_steps import ServerStep
 
 
 def rule_maker(settings: Settings, threats: Threats) -> Callable[[], Rule]:
@@ -68,8 +70,12 @@ def rule_maker(settings: Settings, threats: Threats) -> Callable[[], Rule]:
 def build_trainer(settings: Settings, rule: Rule) -> Trainer:
     name = settings.trainer or ("sgd" if settings.observe else rule.trainer)
     factory = find("trainer", name, TRAINERS)
-    options = settings.trainer_options
-    trainer = create(
-        "trainer", name, factory, options, Trainer, alpha=settings.alpha, beta=settings.beta
-    )
+    own_defaults = getattr(factory, "has_own_defaults", False)
+    offered = settings.model_dump(include={"alpha", "beta"}, exclude_defaults=own_defaults)
+    trainer = create("trainer", name, factory, settings.trainer_options, Trainer, **offered)
     return WithMomentum(trainer, settings.device_momentum) if settings.device_momentum else trainer
+
+
+def build_optimizer(settings: Settings) -> ServerStep:
+    name, options = settings.server_optimizer, settings.server_optimizer_options
+    return create("server-optimizer", name, OPTIMIZERS[name], options, object)

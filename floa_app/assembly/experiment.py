@@ -3,7 +3,7 @@
 import torch
 
 from floa_app.assembly.capacity import require_room_for_batches
-from floa_app.assembly.defence import build_trainer, rule_maker
+from floa_app.assembly.defence import build_optimizer, build_trainer, rule_maker
 from floa_app.assembly.plugins import make_own_code_importable
 from floa_app.assembly.problem import Problem, load_problem
 from floa_app.assembly.threats import build_threats
@@ -25,6 +25,7 @@ def assemble(settings: Settings, split: Split | None = None) -> Experiment:
         make_own_code_importable(settings.include)
     threats = build_threats(settings)
     build_trainer(settings, rule_maker(settings, threats)())  # before the data, which may be slow
+    build_optimizer(settings)
     device = accelerator(settings.accelerator)
     if split is not None:
         return experiment_for(settings, load_problem(settings, device), split, threats)
@@ -69,6 +70,7 @@ def experiment_for(
         threats=threats,
         fraction_train=settings.fraction_train,
         server_learning_rate=settings.server_learning_rate,
+        server_optimizer=build_optimizer(settings),
         upload=settings.upload,
         metrics=problem.metrics,
         quorum=settings.quorum,

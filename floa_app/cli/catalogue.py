@@ -19,6 +19,7 @@ from floa_app.settings.table import literal, settings_rows
 from floa_app.sweeps.plan import presets, read_plan
 from floa_app.training.trainers import TRAINERS
 from strategies.rules import RULES, STEPS
+from strategies.server_optimizers import OPTIMIZERS
 
 Rows = list[tuple[str, str, str]]
 
@@ -57,6 +58,7 @@ _TOPICS: dict[str, Callable[[], Rows]] = {
     "steps": lambda: _described(STEPS),
     "attacks": lambda: _described(ATTACKS),
     "trainers": lambda: _described(TRAINERS),
+    "server-optimizers": lambda: _described(OPTIMIZERS),
     "models": lambda: _described(MODELS),
     "datasets": _datasets,
     "presets": _presets,

@@ -1,7 +1,7 @@
 """Everything that a run is made of. Needs only PyTorch and NumPy."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -23,7 +23,8 @@ from strategies.protocol.global_model import GlobalModel
 from strategies.round import Server
 from strategies.rules import Rule
 from strategies.seeding import derive_seed, generator
-from strategies.server_steps import DriftCorrection
+from strategies.server_optimizers import SGD
+from strategies.server_steps import DriftCorrection, ServerStep
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Experiment:
     observe: bool = False
     auditors: int = 1
     liars: int = 0
+    server_optimizer: ServerStep = field(default_factory=SGD)
 
     @property
     def roots(self) -> list[np.ndarray]:
@@ -62,13 +64,13 @@ class Experiment:
             return float(self.data.sample(256)[0].max())
 
     def make_server(self) -> Server:
-        corrects_drift = self.learner.trainer.corrects_drift
+        drift = [DriftCorrection(len(self.split.devices))] * self.learner.trainer.corrects_drift
         return Server(
             Judge(self.make_rule(), self.seed, self.observe),
             self.fraction_train,
             quorum=self.quorum,
             learning_rate=self.server_learning_rate,
-            steps=[DriftCorrection(len(self.split.devices))] if corrects_drift else [],
+            steps=[*drift, self.server_optimizer],
         )
 
     def attack_context(

@@ -164,6 +164,10 @@ class Settings(BaseModel):
     server_learning_rate: Float = _setting(
         1.0, "μ, the factor on the aggregated step.", gt=0, le=1e6
     )
+    server_optimizer: Annotated[Literal["sgd", "momentum", "adam", "yogi"], _WORD] = _setting(
+        "sgd", "What the server does with that step first: `sgd`, `momentum`, `adam` or `yogi`."
+    )
+    server_optimizer_options: str = _setting("", "`key=value` pairs for that optimiser.")
     upload: Annotated[Literal["float32", "bfloat16", "int8"], _WORD] = _setting(
         "float32", "How updates travel: `float32`, `bfloat16` or `int8`.", _AGREED
     )
@@ -207,7 +211,11 @@ class Settings(BaseModel):
         0.0, "If above 0, devices send a running mean of their updates.", _AGREED, ge=0, lt=1
     )
     alpha: Float = _setting(
-        1.0, "α: the proximal term is (w − W)/α. The paper has 0.1.", _AGREED, gt=0
+        1.0,
+        "α: the proximal term is (w − W)/α. The paper has 0.1. "
+        "While it is 1, `fedspeed` keeps its own default.",
+        _AGREED,
+        gt=0,
     )
     beta: Float = _setting(
         0.1, "β, the weight of the gradient after the ascent step.", _AGREED, ge=0, le=1

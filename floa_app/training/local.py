@@ -94,7 +94,10 @@ class Trainer:
     """A local training algorithm. Options are the constructor's arguments."""
 
     corrects_drift = False
-    """Whether the server adds FedDyn's correction to each step."""
+    """Whether the server adds the pooled correction to each step."""
+
+    has_own_defaults = False
+    """If so, the settings `alpha` and `beta` reach it only where they are not at their defaults."""
 
     def train(self, local: LocalTraining) -> Tensor:
         """Return the devices' `(n, d)` updates."""

@@ -38,7 +38,13 @@ def theorem_settings(settings: Settings) -> Settings:
             attack="none", fault=settings.fault.replace("none", "unreliable-1")
         )
     return settings.changed(
-        strategy="fedavg", strategy_options="", trainer="sgd", trainer_options="", fraction_train=1
+        strategy="fedavg",
+        strategy_options="",
+        trainer="sgd",
+        trainer_options="",
+        fraction_train=1,
+        server_optimizer="sgd",
+        server_optimizer_options="",
     )
 
 

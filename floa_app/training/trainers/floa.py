@@ -38,8 +38,11 @@ class FLOA(Trainer):
         offset = weights.sub_(local.start)
         if not self.correction:
             return offset
-        correction = local.state("correction").sub_(offset, alpha=1 / self.alpha)  # line 9
-        return offset.sub_(correction, alpha=self.alpha)  # line 10
+        local.state("correction").sub_(offset, alpha=1 / self.alpha)  # line 9
+        return self.update(local, offset)
+
+    def update(self, local: LocalTraining, offset: Tensor) -> Tensor:
+        return offset.sub_(local.state("correction"), alpha=self.alpha)  # line 10
 
     def caution(self, learning_rate: float) -> str:
         if learning_rate / self.alpha < 2:

@@ -1,0 +1,86 @@
+"""Server steps that treat the rule's step as a gradient, as Flower's strategies of these names."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from strategies.rules.base import require
+from strategies.server_steps import ServerStep, State
+
+
+def _recall(state: State, name: str, like: Tensor) -> Tensor:
+    return state[name].to(like) if name in state else torch.zeros_like(like)
+
+
+@dataclass(frozen=True)
+class SGD:
+    """The step as it is."""
+
+    def __call__(self, step: Tensor, trusted: int, state: State) -> tuple[Tensor, State]:
+        return step, {}
+
+
+@dataclass(frozen=True)
+class Momentum:
+    """v ← β·v + step, and the model moves by v (Hsu et al., 2019)."""
+
+    beta: float = 0.9
+
+    def __post_init__(self) -> None:
+        require(0 <= self.beta < 1, "beta must be at least 0 and below 1")
+
+    def __call__(self, step: Tensor, trusted: int, state: State) -> tuple[Tensor, State]:
+        velocity = step.add(_recall(state, "velocity", step), alpha=self.beta)
+        return velocity, {"velocity": velocity}
+
+
+@dataclass(frozen=True)
+class Yogi:
+    """η·m / (√v + τ), where v moves towards the squared step additively (Reddi et al., 2021)."""
+
+    eta: float = 0.01
+    beta1: float = 0.9
+    beta2: float = 0.99
+    tau: float = 0.001
+
+    def __post_init__(self) -> None:
+        require(min(self.eta, self.tau) > 0, "eta and tau must be above 0")
+        require(0 <= self.beta1 < 1 and 0 <= self.beta2 < 1, "each beta must be from 0 to below 1")
+
+    def __call__(self, step: Tensor, trusted: int, state: State) -> tuple[Tensor, State]:
+        count = int(state.get("moves", 0)) + 1
+        mean = _recall(state, "mean", step).lerp(step, 1 - self.beta1)
+        square = self._next_square(_recall(state, "square", step), step.square())
+        own = {"mean": mean, "square": square, "moves": torch.tensor(count)}
+        return self._rate(count) * mean / (square.sqrt() + self.tau), own
+
+    def _next_square(self, old: Tensor, new: Tensor) -> Tensor:
+        return old - (1 - self.beta2) * new * (old - new).sign()
+
+    def _rate(self, count: int) -> float:
+        return self.eta
+
+
+@dataclass(frozen=True)
+class Adam(Yogi):
+    """η·m / (√v + τ), with running means of the step and its square (Reddi et al., 2021)."""
+
+    eta: float = 0.1
+
+    def _next_square(self, old: Tensor, new: Tensor) -> Tensor:
+        return old.lerp(new, 1 - self.beta2)
+
+    def _rate(self, count: int) -> float:
+        # Flower corrects the means' bias with one step more than were taken.
+        return self.eta * math.sqrt(1 - self.beta2 ** (count + 1)) / (1 - self.beta1 ** (count + 1))
+
+
+OPTIMIZERS: dict[str, Callable[..., ServerStep]] = {
+    "sgd": SGD,
+    "momentum": Momentum,
+    "adam": Adam,
+    "yogi": Yogi,
+}
