@@ -35,9 +35,11 @@ class DriftCorrection:
     """
 
     num_devices: int
+    decay: float = 0.0
+    """The share of the sum that is forgotten in each round."""
 
     def __call__(self, step: Tensor, trusted: int, state: State) -> tuple[Tensor, State]:
         total = step * (trusted / self.num_devices)
         if "drift" in state:
-            total += state["drift"].to(step)
+            total.add_(state["drift"].to(step), alpha=1 - self.decay)
         return step + total, {"drift": total}

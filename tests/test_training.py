@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from torch.nn.functional import cross_entropy
 from floa_app.data.examples import TensorExamples
 from floa_app.models import MODELS
 from floa_app.parties.disk_store import DiskStore
+from floa_app.parties.experiment import Experiment
 from floa_app.training.batches import Job, draw_batches, flip_and_crop
 from floa_app.training.learner import Learner
 from floa_app.training.network import Network, seeded
@@ -20,6 +22,7 @@ from floa_app.training.recipe import Recipe
 from floa_app.training.state import MemoryStore
 from floa_app.training.trainers import TRAINERS
 from floa_app.training.trainers.momentum import WithMomentum
+from strategies.rules import Rule
 from strategies.server_steps import DriftCorrection, apply_steps
 
 FLOA, SGD = TRAINERS["fl-oa"], TRAINERS["sgd"]
@@ -59,27 +62,34 @@ def test_fedprox_feddyn_and_momentum_by_hand():
     assert on_parabola(WithMomentum(SGD(), 0.75), 2) == pytest.approx([-0.09, -0.1575])
 
 
-def test_fedspeed_is_the_mean_offset_less_alpha_times_the_mean_correction_of_all():
-    """Three devices with the losses (w − c)²/2, of which two take part in each round."""
+@pytest.mark.parametrize(
+    ("retention", "rounds"), [(1.0, [[0, 1], [1, 2], [0, 2], [0, 1]]), (0.5, [[0, 1, 2]] * 4)]
+)
+def test_fedspeed_is_the_mean_offset_less_alpha_times_the_mean_correction_of_all(retention, rounds):
+    """Three devices with the losses (w − c)²/2."""
     alpha, beta, rate, centres = 2.0, 0.25, 0.1, np.array([1.0, -2.0, 4.0])
     examples = TensorExamples(torch.ones(3, 1), torch.tensor(centres, dtype=torch.float32))
     module = torch.nn.Linear(1, 1, bias=False)
     torch.nn.init.zeros_(module.weight)
     recipe = Recipe(2, learning_rate=rate, loss=lambda out, y: (out[:, 0] - y).square().mean() / 2)
-    learner = Learner(Network(module), examples, recipe, TRAINERS["fedspeed"](alpha, beta))
+    learner = Learner(
+        Network(module), examples, recipe, TRAINERS["fedspeed"](alpha, beta, retention=retention)
+    )
+    split = SimpleNamespace(devices=centres)
+    experiment = Experiment(0, None, split, learner, Rule, None, len(rounds[0]) / 3)
     model, store, state = learner.network.initial, MemoryStore(), {}
     expected, corrections = 0.0, np.zeros(3)
-    for round_, selected in enumerate([[0, 1], [1, 2], [0, 2], [0, 1]], 1):
-        w = np.full(2, expected)
+    for round_, selected in enumerate(rounds, 1):
+        w = np.full(len(selected), expected)
         for _ in range(2):
             slope = (w - centres[selected]) * (1 + beta * rate)
             w -= rate * (slope - corrections[selected] + (w - expected) / alpha)
-        corrections[selected] -= (w - expected) / alpha
+        corrections[selected] = retention * corrections[selected] - (w - expected) / alpha
         expected = w.mean() - alpha * corrections.mean()
 
         jobs = [Job(np.array([k]), 0, f"device-{k}") for k in selected]
-        mean = sum(t.update for t in learner.train(model, round_, jobs, store)) / 2
-        step, state = apply_steps([DriftCorrection(3)], mean, 2, state)
+        mean = sum(t.update for t in learner.train(model, round_, jobs, store)) / len(jobs)
+        step, state = apply_steps(experiment.make_server().steps, mean, len(jobs), state)
         model = replace(model, weights=model.weights + step)
         assert_close(model.weights, [expected])
 

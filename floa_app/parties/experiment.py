@@ -22,6 +22,7 @@ from strategies.audit.judge import Judge
 from strategies.protocol.global_model import GlobalModel
 from strategies.round import Server
 from strategies.rules import Rule
+from strategies.sampling import round_size
 from strategies.seeding import derive_seed, generator
 from strategies.server_optimizers import SGD
 from strategies.server_steps import DriftCorrection, ServerStep
@@ -64,7 +65,9 @@ class Experiment:
             return float(self.data.sample(256)[0].max())
 
     def make_server(self) -> Server:
-        drift = [DriftCorrection(len(self.split.devices))] * self.learner.trainer.corrects_drift
+        trainer, count = self.learner.trainer, len(self.split.devices)
+        decay = trainer.forgets * round_size(count, self.fraction_train) / count
+        drift = [DriftCorrection(count, decay)] if trainer.corrects_drift else []
         return Server(
             Judge(self.make_rule(), self.seed, self.observe),
             self.fraction_train,

@@ -96,6 +96,9 @@ class Trainer:
     corrects_drift = False
     """Whether the server adds the pooled correction to each step."""
 
+    forgets = 0.0
+    """The share of its correction that a device drops each time, which the server follows."""
+
     has_own_defaults = False
     """If so, the settings `alpha` and `beta` reach it only where they are not at their defaults."""
 

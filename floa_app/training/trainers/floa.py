@@ -36,13 +36,11 @@ class FLOA(Trainer):
             local.descend(gradient.add_(weights, alpha=1 / self.alpha).sub_(pull))  # line 8
 
         offset = weights.sub_(local.start)
-        if not self.correction:
-            return offset
-        local.state("correction").sub_(offset, alpha=1 / self.alpha)  # line 9
-        return self.update(local, offset)
+        return self.finish(offset, local.state("correction")) if self.correction else offset
 
-    def update(self, local: LocalTraining, offset: Tensor) -> Tensor:
-        return offset.sub_(local.state("correction"), alpha=self.alpha)  # line 10
+    def finish(self, offset: Tensor, correction: Tensor) -> Tensor:
+        correction.sub_(offset, alpha=1 / self.alpha)  # line 9
+        return offset.sub_(correction, alpha=self.alpha)  # line 10
 
     def caution(self, learning_rate: float) -> str:
         if learning_rate / self.alpha < 2:
