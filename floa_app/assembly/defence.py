@@ -60,8 +60,9 @@ def rule_maker(settings: Settings, threats: Threats) -> Callable[[], Rule]:
         if takes_f and settings.assumed_attackers < 0:
             f_for(count)
             return partial(FollowingCount, make, f_for, count)
-        make(f=max(0, settings.assumed_attackers)).check_count(count)
-        return partial(make, f=max(0, settings.assumed_attackers))
+        fixed = partial(make, f=max(0, settings.assumed_attackers))
+        fixed().check_count(count)
+        return fixed
     except CannotAggregateError as obstacle:
         cause = f"strategy {settings.strategy} cannot take this run's rounds: {obstacle}"
         raise InputError(cause) from None
@@ -79,3 +80,9 @@ def build_trainer(settings: Settings, rule: Rule) -> Trainer:
 def build_optimizer(settings: Settings) -> ServerStep:
     name, options = settings.server_optimizer, settings.server_optimizer_options
     return create("server-optimizer", name, OPTIMIZERS[name], options, object)
+
+
+def check_defence(settings: Settings, threats: Threats) -> None:
+    """Find what is wrong with the rule, the trainer or the optimiser, without any data."""
+    build_trainer(settings, rule_maker(settings, threats)())
+    build_optimizer(settings)

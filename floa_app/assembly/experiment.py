@@ -3,7 +3,7 @@
 import torch
 
 from floa_app.assembly.capacity import require_room_for_batches
-from floa_app.assembly.defence import build_optimizer, build_trainer, rule_maker
+from floa_app.assembly.defence import build_optimizer, build_trainer, check_defence, rule_maker
 from floa_app.assembly.plugins import make_own_code_importable
 from floa_app.assembly.problem import Problem, load_problem
 from floa_app.assembly.threats import build_threats
@@ -24,8 +24,7 @@ def assemble(settings: Settings, split: Split | None = None) -> Experiment:
     if split is None:
         make_own_code_importable(settings.include)
     threats = build_threats(settings)
-    build_trainer(settings, rule_maker(settings, threats)())  # before the data, which may be slow
-    build_optimizer(settings)
+    check_defence(settings, threats)  # before the data, which may be slow
     device = accelerator(settings.accelerator)
     if split is not None:
         return experiment_for(settings, load_problem(settings, device), split, threats)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from floa_app.assembly.defence import build_optimizer, build_trainer, rule_maker
+from floa_app.assembly.defence import check_defence
 from floa_app.assembly.experiment import assemble_on
 from floa_app.assembly.plugins import make_own_code_importable
 from floa_app.assembly.problem import Problem, check_names, load_problem
@@ -47,8 +47,7 @@ def _check_each(cells: Sequence[Cell], check: Callable[[Settings], None]) -> Non
 def _check_settings(settings: Settings) -> None:
     make_own_code_importable(settings.include)
     check_names(settings)
-    build_optimizer(settings)
-    build_trainer(settings, rule_maker(settings, build_threats(settings))())
+    check_defence(settings, build_threats(settings))
 
 
 def _problem_key(settings: Settings) -> str:
