@@ -120,6 +120,12 @@ class Settings(BaseModel):
     site_column: Names = _setting(
         "", "A device for each value of this column of the table.", _SIMULATED, _PROBLEM
     )
+    group_column: Names = _setting(
+        "",
+        "Rows with the same value in it, such as one patient's, stay on one side of every split.",
+        _SIMULATED,
+        _PROBLEM,
+    )
     sites: PathText = _setting(
         "",
         "A folder with a file or a sub-folder for each device, in place of `dataset`.",
@@ -149,6 +155,12 @@ class Settings(BaseModel):
         "", "Columns of numbers that are categories, with commas between.", _PROBLEM
     )
     ignore_columns: Names = _setting("", "Columns to leave out, with commas between.", _PROBLEM)
+    keep_columns: Names = _setting(
+        "",
+        "Columns that are inputs though they look like names or row numbers.",
+        _SIMULATED,
+        _PROBLEM,
+    )
     decimal: Literal["", ".", ","] = _setting(
         "", "A table's decimal mark, if its cells leave doubt.", _PROBLEM
     )
