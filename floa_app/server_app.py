@@ -10,7 +10,7 @@ from floa_app.runs.flower_log import failures_logged, log_display
 from floa_app.runs.folder import RunFolder
 from floa_app.runs.loop import Run
 from floa_app.runs.summary import summarise
-from floa_app.settings.model import validate
+from floa_app.settings.model import from_run_config
 from floa_app.simulation.flower_engine import FlowerEngine
 from floa_app.simulation.starting import prepare, run_locally
 from floa_app.simulation.workspace import Workspace
@@ -30,7 +30,7 @@ def main(grid: Grid, context: Context) -> None:
 
 def _prepare(grid: Grid, context: Context) -> Run:
     try:
-        return prepare(validate(context.run_config), log_display(), grid.run.override_config)
+        return prepare(from_run_config(context.run_config, grid.run.override_config), log_display())
     except InputError as error:
         with suppress(InputError, OSError):  # never into an earlier run's folder
             folder = RunFolder.planned(str(context.run_config.get("output-dir", "")), "failed")

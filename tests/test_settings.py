@@ -7,7 +7,7 @@ from conftest import PROJECT
 from attacks import ATTACKS
 from floa_app.cli.catalogue import options_of
 from floa_app.errors import InputError
-from floa_app.settings.model import Settings, validate
+from floa_app.settings.model import flower_defaults, validate
 from floa_app.settings.options import bind, parse_options
 from floa_app.settings.reading import read_arguments
 from floa_app.settings.table import as_markdown
@@ -19,9 +19,7 @@ PYPROJECT = tomllib.loads((PROJECT / "pyproject.toml").read_text())
 
 
 def test_pyproject_has_every_setting_with_its_default():
-    assert PYPROJECT["tool"]["flwr"]["app"]["config"] == Settings().as_config() | {
-        "engine": "flower"
-    }
+    assert PYPROJECT["tool"]["flwr"]["app"]["config"] == flower_defaults()
 
 
 def test_flwr_run_installs_no_dependency_again():

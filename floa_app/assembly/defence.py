@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
 
-from floa_app.assembly.plugins import create, find
+from floa_app.assembly.plugins import Factory, create, find
 from floa_app.assembly.privacy import check_private
 from floa_app.cleansing.rule import Cleansed
 from floa_app.errors import InputError, blame
@@ -13,6 +13,7 @@ from floa_app.parties.threats import Threats
 from floa_app.settings.model import Settings
 from floa_app.settings.options import parameters_of, parse_options
 from floa_app.training.trainers import TRAINERS, Trainer
+from floa_app.training.trainers.floa import FLOA
 from floa_app.training.trainers.momentum import WithMomentum
 from strategies.rules import RULES, STEPS, CannotAggregateError, Rule
 from strategies.rules.composition import FollowingCount, chain
@@ -80,12 +81,29 @@ def _strategy_maker(settings: Settings, threats: Threats) -> Callable[[], Rule]:
 
 
 def build_trainer(settings: Settings, rule: Rule) -> Trainer:
-    name = settings.trainer or ("sgd" if settings.observe else rule.trainer)
-    factory = find("trainer", name, TRAINERS)
-    own_defaults = getattr(factory, "has_own_defaults", False)
-    offered = settings.model_dump(include={"alpha", "beta"}, exclude_defaults=own_defaults)
+    """The trainer that the settings name, or else the rule's."""
+    name, factory = _trainer_factory(settings, rule)
+    offered = {"alpha": _alpha(settings, factory), "beta": settings.beta}
     trainer = create("trainer", name, factory, settings.trainer_options, Trainer, **offered)
     return WithMomentum(trainer, settings.device_momentum) if settings.device_momentum else trainer
+
+
+def with_trainer_defaults(settings: Settings, rule: Rule) -> Settings:
+    """With the `alpha` that the trainer gets, so that no later default changes a stored run."""
+    return settings.changed(alpha=_alpha(settings, _trainer_factory(settings, rule)[1]))
+
+
+def _trainer_factory(settings: Settings, rule: Rule) -> tuple[str, Factory]:
+    name = settings.trainer or ("sgd" if settings.observe else rule.trainer)
+    return name, find("trainer", name, TRAINERS)
+
+
+def _alpha(settings: Settings, factory: Factory) -> float:
+    if settings.alpha is not None:
+        return settings.alpha
+    with blame(f"trainer {settings.trainer}"):
+        own = getattr(parameters_of(factory).get("alpha"), "default", None)
+    return own if isinstance(own, int | float) and own > 0 else FLOA.alpha
 
 
 def build_optimizer(settings: Settings) -> ServerStep:

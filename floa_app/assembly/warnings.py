@@ -1,12 +1,10 @@
 """What a user should know about a run that can start."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
 from floa_app.assembly.experiment import counted
-from floa_app.assembly.given import is_given
-from floa_app.data.loading import is_own
 from floa_app.data.schema import shown_classes
 from floa_app.parties.experiment import Experiment
 from floa_app.settings.model import Settings
@@ -19,22 +17,8 @@ _MOST_NAMED = 5
 _LARGE_LOAN = 0.25  # of the sites' training examples
 
 
-def is_surprise_attack(settings: Settings, given: Collection[str] | None = None) -> bool:
-    """The default attack, on the user's own data. `given` are the settings that they wrote."""
-    given = settings.model_fields_set if given is None else given
-    chosen = {*given, *settings.model_dump(exclude_defaults=True)}
-    is_theirs = is_own(settings) or is_given(settings.dataset)
-    return is_theirs and not any(name.startswith("attack") for name in chosen)
-
-
-def warnings_about(settings: Settings, experiment: Experiment, surprise: bool) -> list[str]:
+def warnings_about(settings: Settings, experiment: Experiment) -> list[str]:
     found = []
-    if surprise and (attackers := experiment.threats.all[0].members):
-        found.append(
-            f"{len(attackers)} of the {len(experiment.split.devices)} devices attack with "
-            f"{settings.attack}, the default, which you did not ask for; "
-            "set attack=none to train on your data without an attack."
-        )
     if settings.table_version == 1 and experiment.data.preprocessing.get("kind") == "table":
         found.append("The table is read as by the first release, with no dates and no units.")
     found += experiment.data.warnings

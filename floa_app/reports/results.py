@@ -9,7 +9,7 @@ from typing import Any
 from floa_app.errors import InputError, blame
 from floa_app.runs.folder import Line, RunFolder
 from floa_app.runs.summary import is_result
-from floa_app.settings.model import Settings, validate
+from floa_app.settings.model import Settings, validate_as
 from floa_app.sweeps.folder import SweepFolder
 
 
@@ -88,7 +88,7 @@ def _of_sweep(folder: SweepFolder) -> Results:
         results = [
             Result(
                 cell["labels"],
-                validate(cell["settings"]),
+                validate_as(Settings, cell["settings"], "setting"),  # no default follows the data
                 folder.cell(cell["key"]) if cell["key"] else None,
                 (cell["key"] and folder.summary(cell["key"])) or {},
                 cell["paper"],

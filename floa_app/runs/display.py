@@ -10,7 +10,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from floa_app.parties.experiment import Experiment
 from floa_app.runs.folder import Line, RunFolder
 from floa_app.runs.notebook import LiveLine, bar, in_notebook
-from floa_app.settings.model import Settings
+from floa_app.settings.model import FOLLOWING_THE_DATA, Settings
 from floa_app.spreadsheets import one_line
 from strategies.findings import FINDINGS
 from strategies.results import RoundResult
@@ -57,6 +57,10 @@ class LogDisplay(Display):
             f"{settings.strategy} with {len(experiment.split.devices)} devices{threats}; "
             f"{experiment.initial_model.layout.size:,} parameters on {experiment.device.type}"
         )
+        config, given = settings.as_config(), settings.given()
+        if chosen := [f"{key}={config[key]}" for key in FOLLOWING_THE_DATA if key not in given]:
+            data = "your own data" if settings.has_own_data else "a benchmark"
+            self.say(f"Defaults for {data}: {' '.join(chosen)}")
         if self._keeps_folder:
             self.say(f"Run folder: {folder.path}")
 

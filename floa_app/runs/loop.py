@@ -43,7 +43,6 @@ class Run:
     evaluate: Callable[[GlobalModel], Line] | None = None
     names: Callable[[], Mapping[int, str]] | None = None
     """The devices' names, where they have their own."""
-    surprise_attack: bool = False
     started: float = field(default_factory=time.monotonic)
     lines: list[Line] = field(default_factory=list)
     devices: list[Line] = field(default_factory=list)
@@ -70,7 +69,7 @@ class Run:
         with self.folder.opened(self.settings):
             start = self._rewind()
             self.display.begin(self.settings, self.experiment, self.folder)
-            self._warn_at_start()
+            self._warn(warnings_about(self.settings, self.experiment))
             if sites := self.experiment.data.sites:
                 self.folder.note({"device-names": sites.devices})
             if start.round:
@@ -92,12 +91,6 @@ class Run:
             raise RunError(cause)
         self.display.list_devices(self.devices)
         self.display.end(self.summary, self.folder)
-
-    def _warn_at_start(self) -> None:
-        if self.surprise_attack:  # on resuming, every setting counts as given
-            self.folder.note({"default-attack": True})
-        surprise = self.folder.read_json("run.json").get("default-attack", False)
-        self._warn(warnings_about(self.settings, self.experiment, surprise))
 
     def _warn(self, warnings: Iterable[str]) -> None:
         for warning in map(one_line, warnings):

@@ -2,17 +2,13 @@
 
 from floa_app.errors import InputError
 from floa_app.runs.folder import RunFolder
-from floa_app.settings.model import Settings, Trait, canonical_key, keys_of, validate
+from floa_app.settings.model import Settings, Trait, keys_of, validate
 
 
 def resumed_settings(settings: Settings, folder: RunFolder) -> Settings:
     """The run's saved settings, with those that were given again checked against them."""
     saved = folder.settings().as_config()
-    given = {
-        key: value
-        for key, value in settings.as_config().items()
-        if key in map(canonical_key, settings.model_fields_set)
-    }
+    given = settings.given()
     given.pop("table-version", None)  # `flwr run` gives the default
     if saved["detector"]:
         given["detector"] = saved["detector"] = str(folder.path / "detector.safetensors")

@@ -1,7 +1,7 @@
 """Every setting, once, with its default, its limits and its help text."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from enum import Flag, auto
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
@@ -9,10 +9,16 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from floa_app.errors import InputError, unknown
+from floa_app.settings.benchmarks import canonical_name
 from floa_app.settings.lists import list_text, options_text
 
 Scalar = bool | int | float | str
 Model = TypeVar("Model", bound=BaseModel)
+
+FOLLOWING_THE_DATA = ("attack", "strategy", "fraction-train")
+"""Settings whose default depends on the data. Their fields have a benchmark's."""
+MAY_BE_EMPTY = (*FOLLOWING_THE_DATA, "alpha")
+"""Settings that "" leaves unset, since `flwr run` sends a value for every one."""
 
 
 def _no_booleans(value: object) -> object:
@@ -78,7 +84,7 @@ _AGREED_IF_SET = Trait.AGREED | Trait.ADDED
 _INCIDENTAL = Trait.NO_PART_OF_A_RESULT | Trait.MAY_CHANGE
 
 
-def _setting(default: Scalar, text: str, *traits: Trait, **limits: Any) -> Any:
+def _setting(default: Scalar | None, text: str, *traits: Trait, **limits: Any) -> Any:
     field = Field(default, description=text, **limits)
     field.metadata += traits
     return field
@@ -147,6 +153,9 @@ class Settings(BaseModel):
             "`classification`, `regression`, `next-word`, or `auto` to tell from a table's label.",
             _PROBLEM,
         )
+    )
+    positive_class: str = _setting(
+        "", "Of two classes, the one that the figures speak of. By default the rarer."
     )
     text_column: Names = _setting(
         "", "A table's column of texts, which is then the only input.", _PROBLEM
@@ -227,7 +236,9 @@ class Settings(BaseModel):
     num_devices: Int = _setting(
         20, "Simulated devices, unless the data has sites.", ge=1, le=1_000_000
     )
-    fraction_train: Float = _setting(0.5, "The share of devices in each round.", gt=0, le=1)
+    fraction_train: Float = _setting(
+        0.5, "The share of devices in each round; 1 on your own sites.", gt=0, le=1
+    )
     num_server_rounds: Int = _setting(60, "Rounds.", _MAY_CHANGE, ge=1)
     evaluate_every: Int = _setting(
         1, "Rounds between evaluations. The last is always one.", _MAY_CHANGE, ge=1
@@ -289,10 +300,10 @@ class Settings(BaseModel):
     device_momentum: Float = _setting(
         0.0, "If above 0, devices send a running mean of their updates.", _AGREED, ge=0, lt=1
     )
-    alpha: Float = _setting(
-        1.0,
-        "α: the proximal term is (w − W)/α. The paper has 0.1. "
-        "While it is 1, `fedspeed` keeps its own default.",
+    alpha: Float | None = _setting(
+        None,
+        "α: the proximal term is (w − W)/α. By default the trainer's: 1, or 10 for `fedspeed`. "
+        "The paper has 0.1.",
         _AGREED,
         gt=0,
     )
@@ -302,7 +313,9 @@ class Settings(BaseModel):
 
     # Defence
     strategy: Name = _setting(
-        "fl-oa", "A rule's name or `module:name`, after any steps: `nnm+median`.", _AGREED
+        "fl-oa",
+        "A rule's name or `module:name`, after any steps: `nnm+median`; `fl-oa-cone` on own data.",
+        _AGREED,
     )
     strategy_options: Options = _setting("", "`key=value` pairs for the rule.", _AGREED)
     kappa: Float = _setting(
@@ -349,7 +362,9 @@ class Settings(BaseModel):
     )
 
     # Attack
-    attack: Name = _setting("sign-flip", "`none`, an attack's name, or `module:name`.", _SIMULATED)
+    attack: Name = _setting(
+        "sign-flip", "An attack's name or `module:name`; `none` on own data.", _SIMULATED
+    )
     attack_options: Options = _setting("", "`key=value` pairs for the attack.", _SIMULATED)
     attack_fraction: Float = _setting(0.5, "The share of devices that attack.", ge=0, le=1)
     attack_sites: Names = _setting(
@@ -413,11 +428,26 @@ class Settings(BaseModel):
     def has_sites(self) -> bool:
         return bool(self.sites or self.site_column)
 
+    @property
+    def has_own_data(self) -> bool:
+        """Whether the run trains on anything but a benchmark that `floa list` names."""
+        return bool(self.task or self.sites) or not canonical_name(self.dataset)
+
     def as_config(self) -> dict[str, Scalar]:
-        return self.model_dump(by_alias=True)
+        """Every setting, as a file or Flower's run config holds it."""
+        values = self.model_dump(by_alias=True)
+        return {key: "" if value is None else value for key, value in values.items()}
+
+    def given(self) -> dict[str, Scalar]:
+        """The settings that were given, and not left to their defaults."""
+        keys = set(map(canonical_key, self.model_fields_set))
+        return {key: value for key, value in self.as_config().items() if key in keys}
 
     def changed(self, **values: Scalar) -> "Settings":
-        return validate({**self.as_config(), **{canonical_key(k): v for k, v in values.items()}})
+        """A checked copy with these values. The others stay, whether they were given or not."""
+        changes = {canonical_key(key): value for key, value in values.items()}
+        checked = validate(self.as_config() | changes)
+        return Settings.model_construct(self.model_fields_set | values.keys(), **dict(checked))
 
 
 def keys_of(trait: Trait) -> set[str]:
@@ -438,8 +468,35 @@ def canonical_key(key: str) -> str:
     return key.strip().lower().replace("_", "-")
 
 
-def validate(values: Mapping[str, Any]) -> Settings:
-    return validate_as(Settings, values, "setting")
+def validate(values: Mapping[str, Any], deployed: bool = False) -> Settings:
+    """Checked settings, in which those that are unset have the defaults that suit the data.
+
+    `deployed` says that the devices are real sites, whatever the data set looks like.
+    """
+    given = {k: v for k, v in values.items() if k not in MAY_BE_EMPTY or str(v).strip()}
+    settings = validate_as(Settings, given, "setting")
+    if not settings.has_own_data:
+        return settings
+    is_attacked = any(key.startswith("attack") for key in given)
+    defaults = {
+        "attack": settings.attack if is_attacked else "none",
+        "strategy": "fl-oa-cone",
+        "fraction_train": 1.0 if settings.has_sites or deployed else settings.fraction_train,
+    }
+    unset = {k: v for k, v in defaults.items() if k not in settings.model_fields_set}
+    return Settings.model_construct(settings.model_fields_set, **dict(settings) | unset)
+
+
+def flower_defaults() -> dict[str, Scalar]:
+    """What `pyproject.toml` lists, and `flwr run` sends for a setting that was not given."""
+    return Settings().as_config() | dict.fromkeys(MAY_BE_EMPTY, "") | {"engine": "flower"}
+
+
+def from_run_config(config: Mapping[str, Scalar], overridden: Collection[str]) -> Settings:
+    """Settings from Flower. One counts as given if it was overridden or its default was edited."""
+    usual = flower_defaults()
+    given = {k: v for k, v in config.items() if k in overridden or v != usual.get(k)}
+    return validate({"engine": usual["engine"]} | given)
 
 
 def validate_as(model: type[Model], values: Mapping[str, Any], kind: str) -> Model:

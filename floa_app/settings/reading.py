@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from floa_app.errors import InputError, blame
+from floa_app.settings.migration import from_version_1
 from floa_app.settings.model import Settings, canonical_key, validate
 
 LARGEST_FILE = 1 << 20
@@ -43,15 +44,16 @@ def parse_assignments(arguments: Iterable[str]) -> dict[str, str]:
 
 
 def read_file(path: Path) -> dict[str, Any]:
+    """A user's settings file, which may be the `settings.toml` of an earlier run."""
     values = with_canonical_keys(read_toml(path).items())
     if tables := [key for key, value in values.items() if isinstance(value, dict)]:
         raise InputError(f"{path} must be flat, but has the table [{tables[0]}]")
-    return values
+    return from_version_1(values) if "table-version" in values else values
 
 
-def read_arguments(arguments: Sequence[str]) -> Settings:
+def read_arguments(arguments: Sequence[str], deployed: bool = False) -> Settings:
     """`[FILE.toml] [KEY=VALUE ...]`"""
     values: dict[str, Any] = {}
     if arguments and ("=" not in arguments[0] or Path(arguments[0]).is_file()):
         values, arguments = read_file(Path(arguments[0])), arguments[1:]
-    return validate(values | parse_assignments(arguments))
+    return validate(values | parse_assignments(arguments), deployed)

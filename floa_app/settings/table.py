@@ -7,7 +7,9 @@ _SHOWN = {"agreed": Trait.AGREED, "may change": Trait.MAY_CHANGE}
 
 def literal(value: object) -> str:
     """A default as a user would type it."""
-    return str(value).lower() if isinstance(value, bool) else str(value) or '""'
+    if value is None or value == "":
+        return '""'
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def settings_rows() -> list[tuple[str, str, str]]:

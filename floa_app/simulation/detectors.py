@@ -12,7 +12,7 @@ from floa_app.files import replacing
 from floa_app.parties.experiment import Experiment
 from floa_app.parties.stores import store_for
 from floa_app.runs.display import Display
-from floa_app.settings.model import Settings
+from floa_app.settings.model import Settings, validate
 from floa_app.settings.options import parse_options
 from floa_app.simulation.detector_training import train_detector
 from floa_app.training.network import seeded
@@ -52,9 +52,7 @@ def with_detector(settings: Settings, display: Display) -> Settings:
     assemble(settings.changed(strategy="fedavg", strategy_options=""))  # bad input fails first
     kept = {k: v for k, v in settings.as_config().items() if not k.startswith(_NOT_OF_A_CLEAN_RUN)}
     rounds = min(settings.num_server_rounds, _CLEAN_ROUNDS)
-    clean = Settings.model_validate(kept).changed(
-        strategy="fedavg", attack="none", num_server_rounds=rounds
-    )
+    clean = validate(kept).changed(strategy="fedavg", attack="none", num_server_rounds=rounds)
     clean = clean.model_copy(update={"seed": _CLEAN_SEED})
     experiment = assemble(clean)
     path = cache_folder() / "detectors" / f"{_key(clean, experiment)}.safetensors"

@@ -24,12 +24,12 @@ class SuperLink:
     environment: Mapping[str, str]
     process: subprocess.Popen[bytes]
 
-    def run(
-        self, config: Mapping[str, Scalar], federation: Mapping[str, Scalar], *more: str
-    ) -> None:
-        """Run the app, and stream its log to the terminal."""
+    def run(self, config: Mapping[str, Scalar], federation: Mapping[str, Scalar]) -> None:
+        """Run the app with these settings, and stream its log to the terminal."""
         write_app(self.home / "floa-run", config)
-        self.submit(self.home / "floa-run", federation, *more)
+        # Only by an override can the app tell a given value from a default that is the same.
+        (overrides := self.home / "given.toml").write_text(tomli_w.dumps(config), encoding="utf-8")
+        self.submit(self.home / "floa-run", federation, "--run-config", str(overrides))
 
     def submit(self, app: Path, federation: Mapping[str, Scalar], *more: str) -> None:
         wait_for_port(self.port, self.process, self.home / "superlink.log")

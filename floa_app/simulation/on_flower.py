@@ -18,18 +18,11 @@ def run_on_flower(settings: Settings) -> Path:
         from floa_app.simulation import starting
 
         checked = starting.prepare(settings, Display())
-        settings, folder = checked.settings, checked.folder
-        devices = len(checked.experiment.split.devices)
-        # Flower tells the app only of overrides, by which it knows that an attack is wanted.
-        given = (
-            ()
-            if checked.surprise_attack
-            else ("--run-config", f"attack-start={settings.attack_start}")
-        )
+        folder, devices = checked.folder, len(checked.experiment.split.devices)
+        federation = _federation(checked.settings.changed(num_devices=devices))
         del checked
         began = time.time()
-        config = settings.changed(output_dir=str(folder.path)).as_config()
-        superlink.run(config, _federation(settings.changed(num_devices=devices)), *given)
+        superlink.run(settings.changed(output_dir=str(folder.path)).given(), federation)
     summary = folder.path / "summary.json"
     if not summary.exists() or summary.stat().st_mtime < began:
         cause = "Flower ended before the run did; its log above has the cause"

@@ -1,11 +1,10 @@
 """Prepare a simulated run, and start it on the local engine."""
 
 import time
-from collections.abc import Collection
 
+from floa_app.assembly.defence import with_trainer_defaults
 from floa_app.assembly.earlier import with_fitting_version
 from floa_app.assembly.experiment import assemble
-from floa_app.assembly.warnings import is_surprise_attack
 from floa_app.parties.stores import store_for
 from floa_app.runs.display import Display
 from floa_app.runs.folder import Line, RunFolder
@@ -17,20 +16,19 @@ from floa_app.simulation.detectors import with_detector
 from floa_app.simulation.local_engine import local_engine
 
 
-def prepare(settings: Settings, display: Display, given: Collection[str] | None = None) -> Run:
-    """`given` are the settings that the user wrote, if `settings` no longer knows."""
+def prepare(settings: Settings, display: Display) -> Run:
+    """A run that is ready to start or to resume. Nothing is written into its folder yet."""
     started = time.monotonic()
     resumes = settings.resume or bool(settings.resume_from)
     folder = RunFolder.planned(
         settings.output_dir, f"{settings.strategy} {settings.attack}", resumes
     )
-    surprise = not folder.exists() and is_surprise_attack(settings, given)
     if folder.exists():
         settings = resumed_settings(settings, folder)
     settings = with_detector(with_fitting_version(settings), display)
-    return Run(
-        settings, assemble(settings), folder, display, surprise_attack=surprise, started=started
-    )
+    experiment = assemble(settings)
+    settings = with_trainer_defaults(settings, experiment.make_rule())
+    return Run(settings, experiment, folder, display, started=started)
 
 
 def run_locally(run: Run) -> Line:

@@ -9,7 +9,7 @@ from floa_app.assembly.earlier import with_fitting_version
 from floa_app.assembly.experiment import assemble_on, check_before_data
 from floa_app.assembly.plugins import make_own_code_importable
 from floa_app.assembly.problem import Problem, check_names, load_problem
-from floa_app.assembly.warnings import is_surprise_attack, warnings_about
+from floa_app.assembly.warnings import warnings_about
 from floa_app.errors import InputError
 from floa_app.settings.model import Settings, Trait, names_of
 from floa_app.simulation.detectors import needs_detector
@@ -76,8 +76,7 @@ class _Loader:
 
 
 def _check_data(study: str, settings: Settings, load: _Loader) -> list[str]:
-    surprise, settings = study == "run" and is_surprise_attack(settings), adapted(study, settings)
-    settings = with_fitting_version(settings)
+    settings = with_fitting_version(adapted(study, settings))
     if needs_detector(settings):  # it is trained when the cell runs
         settings = settings.changed(strategy="fedavg", strategy_options="")
-    return warnings_about(settings, assemble_on(settings, load(settings)), surprise)
+    return warnings_about(settings, assemble_on(settings, load(settings)))

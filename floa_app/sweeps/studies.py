@@ -20,10 +20,9 @@ def adapted(study: str, settings: Settings) -> Settings:
 
 def perform(study: str, settings: Settings, folder: RunFolder) -> None:
     """Leaves `summary.json` in `folder`."""
-    given = settings.model_fields_set
     settings = adapted(study, settings).changed(output_dir=str(folder.path))
     if study == "run":
-        run_locally(prepare(settings.changed(resume=True), Display(), given))
+        run_locally(prepare(settings.changed(resume=True), Display()))
         return
     started = time.monotonic()
     found = _bound(settings) if study == "bound" else importance_study(settings)

@@ -20,8 +20,6 @@ class FedSpeed(FLOA):
     Unless both forget, that gap grows from round to round and leads the model astray.
     """
 
-    has_own_defaults = True
-
     def __post_init__(self) -> None:
         super().__post_init__()
         require(0 <= self.retention <= 1, "retention must be between 0 and 1")
