@@ -19,7 +19,6 @@ from floa_app.parties import auditor
 from floa_app.parties.device import Devices
 from floa_app.parties.disk_store import FORMAT_VERSION, DiskStore
 from floa_app.parties.experiment import Experiment
-from floa_app.parties.root import Root
 from floa_app.parties.secrecy import Real
 from floa_app.runs import measures
 from floa_app.settings.model import validate_as
@@ -48,7 +47,6 @@ class DeployedNode:
         )
         self._gathering = Gathering(Spool(self._party.folder / "flwr"))
         self._loaded: tuple[str, Experiment] | None = None
-        self._waiting: dict[str, Root] = {}
 
     def train(self, request: Packet) -> Packet:
         experiment, store, model = self._open(request, "device")
@@ -64,7 +62,7 @@ class DeployedNode:
         request, spool = self._gathering.whole(request), self._gathering.spool
         try:
             experiment = replace(experiment, seed=seed)
-            verdict = auditor.audit(experiment, store, request, 0, spool, self._waiting)
+            verdict = auditor.audit(experiment, store, request, 0, spool)
             return self._signed(verdict, request)
         finally:
             self._gathering.clear()
