@@ -7,15 +7,20 @@ import numpy as np
 import pytest
 import torch
 from federation import edit, play, refusals
-from helpers import assert_close
+from helpers import assert_close, normal
 
 from floa_app import RunError
 from floa_app.assembly.experiment import assemble
-from floa_app.parties.accounts import AccountFile, pay
+from floa_app.data.examples import DatasetExamples, TensorExamples
+from floa_app.parties.accounts import AccountFile, pay, rounds_left
 from floa_app.settings.model import Settings
 from floa_app.training.batches import Job, Noise
 from floa_app.training.budget import Budget, Spending
+from floa_app.training.learner import Learner
+from floa_app.training.network import Network, seeded
+from floa_app.training.recipe import Recipe
 from floa_app.training.state import MemoryStore
+from floa_app.training.trainers.sgd import SGD
 from strategies.private.keystream import repeatable_seed
 
 
@@ -32,9 +37,10 @@ def independently(spent, delta=1e-5):
 def test_the_account_agrees_with_another_and_lasts_for_the_planned_rounds(tmp_path, epsilon, rate):
     budget, paid = Budget(epsilon, 1e-5, 1, rounds=10), []
     cost = budget.for_a_round(rate, 5)
+    foreseen = rounds_left(AccountFile(tmp_path / "account"), budget, cost, 1000)
     while (spent := pay(AccountFile(tmp_path / "account"), budget, cost)) is not None:
         paid.append(spent)
-    assert len(paid) in (10, 11)  # the search for the noise stops within 1%
+    assert foreseen == len(paid) in (10, 11)  # the search for the noise stops within 1%
     for rounds in (1, 10):
         expected = independently([cost._replace(steps=5 * rounds)])
         assert paid[rounds - 1] == pytest.approx(expected, rel=0.01)
@@ -61,6 +67,42 @@ def test_each_examples_gradient_is_clipped_on_its_own(model, clip):
         gradient = torch.cat([g.flatten() for g in torch.autograd.grad(loss, module.parameters())])
         expected += gradient * min(1, clip / gradient.norm()) / 20
     assert_close(found, expected, 1e-3)
+
+
+class Jittered(torch.utils.data.Dataset):
+    """Images with a random transform."""
+
+    def __init__(self, images):
+        self.images = images
+
+    def __getitem__(self, row):
+        return self.images[row] + torch.randn(1, 8, 8), 0
+
+
+@pytest.mark.parametrize("draws", ["augment", "dropout", "augment dropout", "transform dropout"])
+@pytest.mark.parametrize("left_out", [0, 17, 39])
+def test_one_example_moves_the_sum_by_the_clip_at_most_whatever_is_drawn(draws, left_out):
+    images, targets, clip = normal(40, 1, 8, 8), torch.arange(40) % 3, 0.1
+    with seeded(0):
+        dropout = [torch.nn.Dropout(0.5)] * ("dropout" in draws)
+        layers = torch.nn.Flatten(), torch.nn.Linear(64, 16), *dropout, torch.nn.Linear(16, 3)
+    network = Network(torch.nn.Sequential(*layers))
+    recipe = Recipe(steps=1, batch_size=1, learning_rate=1, augment="augment" in draws)
+
+    def summed(rows, secret=0):
+        if "transform" in draws:
+            examples = DatasetExamples(Jittered(images), targets)
+        else:  # as in a device's own file, the later rows move up
+            examples, rows = TensorExamples(images[rows], targets[rows]), np.arange(len(rows))
+        learner = Learner(network, examples, recipe, SGD(), Budget(8, 1e-5, clip, 1))
+        job = Job(rows, 0, noise=Noise(Spending(1, 0, 1), repeatable_seed(secret)))
+        return learner.train(network.initial, 1, [job], MemoryStore())[0].update
+
+    everyone = np.arange(40)
+    moved = (summed(everyone) - summed(np.delete(everyone, left_out))).norm()
+    assert moved == pytest.approx(clip, rel=1e-3)
+    # They do draw, and not from the job's seed, which every party knows.
+    assert (summed(everyone) - summed(everyone, secret=1)).norm() > 2 * clip
 
 
 def test_the_noise_is_as_booked_even_when_the_sample_is_empty():

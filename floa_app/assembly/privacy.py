@@ -61,12 +61,27 @@ def check_model(settings: Settings, network: Network) -> None:
             )
 
 
+def require_own_root(settings: Settings) -> None:
+    """Refuse to lend the auditor rows of a user's own data, which no noise would protect."""
+    if settings.privacy_epsilon and settings.has_own_data and not settings.root_dataset:
+        raise InputError(
+            "privacy-epsilon on your own data needs root-dataset, with examples that may be "
+            "public; otherwise the root data is borrowed from the devices, outside their budget"
+        )
+
+
 def build_budget(settings: Settings) -> Budget | None:
     if not settings.privacy_epsilon:
         return None
     selected = max(_round_size(settings), min(settings.quorum, settings.num_devices))
     rounds = rounds_to_plan(settings.num_server_rounds, selected / settings.num_devices)
-    budget = Budget(settings.privacy_epsilon, settings.privacy_delta, settings.privacy_clip, rounds)
+    budget = Budget(
+        settings.privacy_epsilon,
+        settings.privacy_delta,
+        settings.privacy_clip,
+        rounds,
+        seeded=not settings.has_own_data,
+    )
     with blame(f"privacy-epsilon = {settings.privacy_epsilon:g}"):
         budget.for_a_round(1, settings.local_steps)
     return budget

@@ -1,6 +1,7 @@
 """What a device has spent of its budget of privacy. It pays before it trains."""
 
 import json
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,18 +25,31 @@ class Account(Protocol):
 
 def pay(account: Account, budget: Budget, cost: Spending) -> float | None:
     """The ε spent so far; or None, and nothing is booked, if that would be over the budget."""
-    earlier = account.read()
-    steps = cost.steps + sum(own.steps for own in earlier if own[:2] == cost[:2])
-    spent = [*(own for own in earlier if own[:2] != cost[:2]), cost._replace(steps=steps)]
+    spent = _with_rounds(account.read(), cost, 1)
     if (epsilon := budget.epsilon_of(spent)) > budget.epsilon:
         return None
     account.write(spent)
     return epsilon
 
 
+def rounds_left(account: Account, budget: Budget, cost: Spending, most: int) -> int:
+    """For how many more rounds `pay` will succeed, up to `most`."""
+    spent = account.read()
+
+    def is_over(rounds: int) -> bool:
+        return budget.epsilon_of(_with_rounds(spent, cost, rounds)) > budget.epsilon
+
+    return bisect_left(range(1, most + 1), True, key=is_over)
+
+
+def _with_rounds(earlier: Sequence[Spending], cost: Spending, rounds: int) -> list[Spending]:
+    steps = rounds * cost.steps + sum(own.steps for own in earlier if own[:2] == cost[:2])
+    return [*(own for own in earlier if own[:2] != cost[:2]), cost._replace(steps=steps)]
+
+
 @dataclass(frozen=True)
 class AccountFile:
-    """A real device's. No restart, repeated round or new run takes anything back."""
+    """The account for secret noise. No restart or repeated round takes anything back."""
 
     path: Path
 
@@ -53,8 +67,8 @@ class AccountFile:
 
 
 @dataclass(frozen=True)
-class SimulatedAccount:
-    """It goes back with a checkpoint: a simulation repeats a round with the very same noise."""
+class SeededAccount:
+    """The account for seeded noise. It goes back with a checkpoint, since the noise does too."""
 
     store: StateStore
     device: int

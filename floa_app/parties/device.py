@@ -49,7 +49,7 @@ class Devices:
         account = secrecy.account(self.store, device.id, occasion.round)
         if (epsilon := pay(account, learner.budget, cost)) is None:
             return Failure(SPENT)
-        noise = Noise(cost, secrecy.draw("noise", occasion.round, device.id))
+        noise = Noise(cost, secrecy.noise_seed(occasion.round, device.id))
         device = replace(device, job=replace(device.job, noise=noise))
         reply = self._train_group([device], occasion)[device.id]
         return reply.with_header({"epsilon": epsilon}) if isinstance(reply, Packet) else reply
@@ -90,7 +90,7 @@ class Devices:
             raise  # a full disk is the node's trouble, not one device's
         except Exception as error:
             if len(devices) == 1:
-                return {devices[0].id: _crash(error)}
+                return {devices[0].id: self._crash(error)}
             # One device's crash must not cost the others their updates.
             alone = (
                 self._train_group([self._device(d.id, round_, model)], occasion) for d in devices
@@ -106,8 +106,9 @@ class Devices:
                 update = attack.corrupt(update, context)
             return self.experiment.encode(replace(trained, update=update), occasion, device.id)
         except Exception as error:
-            return _crash(error)
+            return self._crash(error)
 
-
-def _crash(error: Exception) -> Failure:
-    return Failure(f"the device crashed: {survived(error)}")
+    def _crash(self, error: Exception) -> Failure:
+        if self.experiment.real:  # the error may quote its data, so it must not become a reply
+            raise error
+        return Failure(f"the device crashed: {survived(error)}")

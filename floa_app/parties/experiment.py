@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ import attacks
 from floa_app.data.examples import Data
 from floa_app.data.split import Split
 from floa_app.errors import blame
-from floa_app.parties.secrecy import Real, Secrecy, Simulated
+from floa_app.parties.secrecy import Real, Secrecy, Simulated, SimulatedOnOwnData
 from floa_app.parties.threats import Threat, Threats
 from floa_app.training.batches import Job
 from floa_app.training.evaluation import Metrics
@@ -56,10 +57,29 @@ class Experiment:
     contributors: int = 0
     """In a private run, the fewest devices that this party lets carry a step."""
     real: Real | None = None
+    accounts: Path | None = None
+    """Where simulated devices book what they spend, if their noise is secret."""
+
+    @property
+    def has_secret_noise(self) -> bool:
+        """Whether this simulates differential privacy on a user's own data."""
+        return self.learner.budget is not None and not self.learner.budget.seeded
 
     @property
     def secrecy(self) -> Secrecy:
-        return self.real or Simulated(self.seed)
+        if self.real:
+            return self.real
+        if self.has_secret_noise:
+            return SimulatedOnOwnData(self.seed, self.accounts)
+        return Simulated(self.seed)
+
+    def on_root_data(self) -> "Experiment":
+        """The same, with root examples in place of each device's, so that it spends no budget."""
+        draws, root = np.random.default_rng(derive_seed(self.seed, "on root")), self.split.root
+        devices = [np.resize(draws.permutation(root), len(own)) for own in self.split.devices]
+        budget = self.learner.budget and replace(self.learner.budget, seeded=True)
+        learner = replace(self.learner, budget=budget)
+        return replace(self, split=replace(self.split, devices=devices), learner=learner)
 
     @property
     def roots(self) -> list[np.ndarray]:

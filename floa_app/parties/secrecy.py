@@ -1,4 +1,7 @@
-"""Where the parties' keys, noise and accounts come from: `seed`, or a real party's own folder."""
+"""Where the parties' keys, noise and accounts come from.
+
+That is `seed` for a benchmark, and the operating system and a folder for real data.
+"""
 
 import secrets
 from dataclasses import dataclass
@@ -7,11 +10,13 @@ from typing import Protocol
 
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 
-from floa_app.errors import blame
-from floa_app.parties.accounts import Account, AccountFile, SimulatedAccount
+from floa_app.errors import InputError, blame
+from floa_app.parties.accounts import Account, AccountFile, SeededAccount
 from floa_app.training.state import StateStore
 from strategies.private import keys, ledger
 from strategies.private.keystream import SEED_SIZE, repeatable_seed
+
+ACCOUNT = "privacy-account.json"
 
 
 class Secrecy(Protocol):
@@ -24,6 +29,7 @@ class Secrecy(Protocol):
     def secret_key(self) -> X25519PrivateKey: ...
     def public_key(self) -> X25519PublicKey: ...
     def draw(self, *purpose: int | str) -> bytes: ...
+    def noise_seed(self, round_: int, device: int) -> bytes: ...
     def account(self, store: StateStore, device: int, round_: int) -> Account: ...
 
 
@@ -44,8 +50,30 @@ class Simulated:
     def draw(self, *purpose: int | str) -> bytes:
         return repeatable_seed(self.seed, *purpose)
 
+    def noise_seed(self, round_: int, device: int) -> bytes:
+        return self.draw("noise", round_, device)
+
     def account(self, store: StateStore, device: int, round_: int) -> Account:
-        return SimulatedAccount(store, device, round_)
+        return SeededAccount(store, device, round_)
+
+
+@dataclass(frozen=True)
+class SimulatedOnOwnData(Simulated):
+    """A simulation whose results may be published: its noise is secret, and is kept nowhere."""
+
+    accounts: Path | None
+    """The run's folder of accounts. Whatever trains outside a run has none."""
+
+    def noise_seed(self, round_: int, device: int) -> bytes:
+        return secrets.token_bytes(SEED_SIZE)
+
+    def account(self, store: StateStore, device: int, round_: int) -> Account:
+        if self.accounts is None:
+            raise InputError(
+                "this would spend privacy-epsilon on your own data, and only a run keeps an "
+                "account of that; leave privacy-epsilon out, or use a data set of `floa list`"
+            )
+        return AccountFile(self.accounts / f"device-{device}.json")
 
 
 @dataclass(frozen=True)
@@ -68,5 +96,8 @@ class Real:
     def draw(self, *purpose: int | str) -> bytes:
         return secrets.token_bytes(SEED_SIZE)
 
+    def noise_seed(self, round_: int, device: int) -> bytes:
+        return self.draw()
+
     def account(self, store: StateStore, device: int, round_: int) -> Account:
-        return AccountFile(self.folder / "privacy-account.json")
+        return AccountFile(self.folder / ACCOUNT)

@@ -32,6 +32,8 @@ class Budget:
     clip: float
     rounds: int
     """In how many a device expects to train, with some to spare."""
+    seeded: bool = True
+    """Whether a simulation takes its noise from `seed`, which only a benchmark can afford."""
 
     def for_a_round(self, rate: float, steps: int) -> Spending:
         """With as little noise as lets the budget last."""

@@ -102,9 +102,6 @@ class Trainer:
     forgets = 0.0
     """The share of its correction that a device drops each time, which the server follows."""
 
-    has_own_defaults = False
-    """If so, the settings `alpha` and `beta` reach it only where they are not at their defaults."""
-
     coordinatewise = False
     """Whether it treats all weights alike, and leaves alone those that never get a gradient.
 
