@@ -120,6 +120,7 @@ class LogDisplay(Display):
         self.say(f"Mean of the last evaluations: {_quality(summary)}{_attackers(summary)}")
         if summary.get("epsilon"):
             self.say(f"No device has spent more than ε = {summary['epsilon']:.2f}")
+            self.say(f"Outside ε: {'; '.join(summary['outside-epsilon'])}.")
         tested = [site for site in summary.get("sites", []) if site["test-examples"]]
         for site in sorted(tested, key=lambda own: own.get("accuracy") or 0)[:_MOST_DEVICES]:
             where = f"{one_line(site['name'])}, on {site['test-examples']:,} test examples"

@@ -18,6 +18,7 @@ from floa_app.runs.checkpoints import Checkpoint, Checkpoints
 from floa_app.runs.devices import device_rows, suspicion, write_devices
 from floa_app.runs.display import Display
 from floa_app.runs.folder import FORMAT_VERSION, Line, RunFolder
+from floa_app.runs.privacy import RunPrivacy
 from floa_app.runs.rounds import Engine, rounds
 from floa_app.runs.summary import evaluation_in, failure_of, summarise
 from floa_app.settings.model import Settings
@@ -57,6 +58,8 @@ class Run:
         last = self.checkpoints.choose(self.settings.resume_from).round
         if last > self.settings.num_server_rounds:
             raise InputError(f"the run is at round {last}, past num-server-rounds; use resume-from")
+        self.privacy = RunPrivacy(self.settings, self.experiment, self.folder, last, self.deployed)
+        self.experiment = self.privacy.checked_experiment()
 
     def complete(self, start_engine: Callable[[], Engine]) -> Line:
         """Train to the end and return the summary, which a failure leaves too."""
@@ -67,6 +70,7 @@ class Run:
     def stepwise(self, start_engine: Callable[[], Engine]) -> Generator[list[Line], None, None]:
         """Each round's lines of the audit log, once the round is recorded."""
         with self.folder.opened(self.settings):
+            self.privacy.carry_over_accounts()
             start = self._rewind()
             self.display.begin(self.settings, self.experiment, self.folder)
             self._warn(warnings_about(self.settings, self.experiment))
@@ -148,7 +152,9 @@ class Run:
 
     def _commit(self, round_: int, model: GlobalModel, engine: Engine) -> None:
         every, last = self.settings.checkpoint_every, round_ == self.settings.num_server_rounds
-        if self.deployed or (every and (last or round_ % every == 0)):
+        # With secret noise, a round that is played again is paid again.
+        always = self.deployed or (every and self.experiment.has_secret_noise)
+        if always or (every and (last or round_ % every == 0)):
             engine.store.flush()
             tensors = {**model.pack().tensors, **prefixed("server", engine.server.state_dict())}
             self.checkpoints.write(round_, tensors, self.head)
@@ -195,6 +201,7 @@ class Run:
         summary |= {"warnings": self.warnings, **self._of_the_model}
         if summary["epsilon"] is not None:  # no honest device reports more
             summary["epsilon"] = min(summary["epsilon"], self.settings.privacy_epsilon) or None
+            summary["outside-epsilon"] = self.privacy.outside_epsilon()
         self.devices = self._device_rows()
         summary |= suspicion(self.devices)
         summary |= {"failure": failure} if failure else {}

@@ -5,6 +5,9 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
+import torch
+
 from floa_app.assembly.experiment import assemble
 from floa_app.assembly.plugins import find, make_own_code_importable
 from floa_app.data.cache import cache_folder
@@ -53,8 +56,12 @@ def with_detector(settings: Settings, display: Display) -> Settings:
     kept = {k: v for k, v in settings.as_config().items() if not k.startswith(_NOT_OF_A_CLEAN_RUN)}
     rounds = min(settings.num_server_rounds, _CLEAN_ROUNDS)
     clean = validate(kept).changed(strategy="fedavg", attack="none", num_server_rounds=rounds)
-    clean = clean.model_copy(update={"seed": _CLEAN_SEED})
+    # Settings with sites are validated again when those are counted, so the seed must be valid.
+    seed = (settings.seed + 1) % 2**32 if settings.has_sites else _CLEAN_SEED
+    clean = clean.model_copy(update={"seed": seed})
     experiment = assemble(clean)
+    if experiment.has_secret_noise:  # a clean run on the devices' data would spend their budget
+        experiment = experiment.on_root_data()
     path = cache_folder() / "detectors" / f"{_key(clean, experiment)}.safetensors"
     with suppress(ValueError):  # absent or damaged: train again
         Detector.load(path)
@@ -66,9 +73,11 @@ def with_detector(settings: Settings, display: Display) -> Settings:
 
 
 def _key(clean: Settings, experiment: Experiment) -> str:
-    """Changes with the settings, the model and the data."""
+    """Changes with the settings, the model and the data that the clean run trains on."""
     digest = hashlib.sha256(repr((FORMAT_VERSION, clean, experiment.initial_model.layout)).encode())
+    train = experiment.data.train
+    rows = torch.from_numpy(np.concatenate(experiment.split.devices)).to(train.targets.device)
     with seeded(0):
-        for tensor in (experiment.data.sample(64)[0], experiment.data.train.targets):
+        for tensor in (train.inputs_at(rows[:64]), train.targets[rows]):
             digest.update(tensor.cpu().numpy().tobytes())
     return digest.hexdigest()[:32]

@@ -4,7 +4,7 @@
 """
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from floa_app.errors import RunError
 from floa_app.files import write_json
 from floa_app.parties.disk_store import DiskStore
 from floa_app.parties.experiment import Experiment
+from floa_app.runs.privacy import ACCOUNTS
 from floa_app.settings.lists import joined
 from floa_app.settings.model import Settings, validate
 from floa_app.tensor_files import read_tensors, write_tensors
@@ -34,6 +35,11 @@ class Workspace:
     @property
     def manifest(self) -> Path:
         return self.path / "experiment.json"
+
+    @property
+    def accounts(self) -> Path:
+        """The run's accounts of privacy. They outlast its state, of which this is the folder."""
+        return self.path.parents[1] / ACCOUNTS
 
     def store(self) -> DiskStore:
         return DiskStore(self.path / "parties")
@@ -65,7 +71,8 @@ def open_experiment(workspace: Workspace) -> Experiment:
     root, validation, *devices = (
         p.numpy() for p in tensors["rows"].split(tensors["sizes"].tolist())
     )
-    return assemble(validate(manifest["settings"]), Split(devices, root, validation))
+    experiment = assemble(validate(manifest["settings"]), Split(devices, root, validation))
+    return replace(experiment, accounts=workspace.accounts)
 
 
 def absolute(settings: Settings) -> Settings:

@@ -83,6 +83,8 @@ def compare(folder: RunFolder) -> list[Line]:
     outputs |= {"alone": alone} if has_own.all() else {}
     whole = {way: test.figures(found, targets) for way, found in outputs.items()}
     rows.append({"name": "all sites", "test-examples": len(targets), **whole})
+    if settings.privacy_epsilon:
+        rows[-1]["outside-epsilon"] = "alone and pooled are trained without noise, and are not kept"
     folder.write("comparison.json", {"rounds": rounds, "sites": rows})
     return rows
 
@@ -100,6 +102,8 @@ def show(rows: list[Line], say: Callable[[str], None]) -> None:
                 say(f"  {name:{width}}  {row['test-examples']:6}{''.join(cells)}")
     if any(not row["test-examples"] for row in rows):
         say("A site with no test examples of its own is judged on the whole test set.")
+    if "outside-epsilon" in rows[-1]:
+        say(f"These figures are outside ε: {rows[-1]['outside-epsilon']}.")
 
 
 def _require_same_data(experiment: Experiment, folder: RunFolder) -> None:

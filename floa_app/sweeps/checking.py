@@ -8,6 +8,7 @@ import torch
 from floa_app.assembly.earlier import with_fitting_version
 from floa_app.assembly.experiment import assemble_on, check_before_data
 from floa_app.assembly.plugins import make_own_code_importable
+from floa_app.assembly.privacy import require_own_root
 from floa_app.assembly.problem import Problem, check_names, load_problem
 from floa_app.assembly.warnings import warnings_about
 from floa_app.errors import InputError
@@ -77,6 +78,7 @@ class _Loader:
 
 def _check_data(study: str, settings: Settings, load: _Loader) -> list[str]:
     settings = with_fitting_version(adapted(study, settings))
+    require_own_root(settings)
     if needs_detector(settings):  # it is trained when the cell runs
         settings = settings.changed(strategy="fedavg", strategy_options="")
     return warnings_about(settings, assemble_on(settings, load(settings)))
