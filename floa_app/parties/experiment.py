@@ -49,6 +49,8 @@ class Experiment:
     server_learning_rate: float = 1.0
     upload: str = "float32"
     metrics: Metrics | None = None
+    positive: int = 1
+    """Of two classes, the one that the figures speak of."""
     quorum: int = 1
     observe: bool = False
     auditors: int = 1
