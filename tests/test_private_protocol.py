@@ -9,13 +9,18 @@ import pytest
 import torch
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from helpers import QuadraticRoot, normal
-from hypothesis import given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from scipy.stats import chisquare
 
 from strategies.private import measuring
-from strategies.private.auditor import PrivateAuditor
-from strategies.private.contributors import whole_weights
+from strategies.private.auditor import STRETCH, PrivateAuditor
+from strategies.private.contributors import (
+    MOST_DEVICES,
+    are_whole_weights,
+    require_contributors,
+    whole_weights,
+)
 from strategies.private.judge import PrivateJudge
 from strategies.private.keystream import Keystream, repeatable_seed
 from strategies.private.sealing import SEALED_WORDS, Occasion
@@ -48,8 +53,9 @@ class Round:
     def masked(self, update, device, masker=MASKER, occasion=None):
         return masker.mask(update, occasion or self.occasion, device, repeatable_seed(device))
 
-    def claiming(self, length, device, stretch=1):
-        values = rounded(self.goal, int(stretch * LENGTH), repeatable_seed(0))
+    def claiming(self, length, device, stretch=1, noise=0):
+        update = self.goal + noise * normal(SIZE, seed=1000 + device)
+        values = rounded(update, int(stretch * LENGTH), repeatable_seed(0))
         return MASKER.mask_values(values, length, self.occasion, device)
 
     def devices(self):
@@ -99,6 +105,7 @@ def sealed_for(round_, device, run="run", number=1, model=None):
 
 CHEATS = {
     "too long": ("too long", lambda r, k, seed: r.claiming(1, k, 2 + seed)),
+    "zeros": ("too short", lambda r, k, seed: r.claiming(10.0 ** (seed % 19), k, 0)),
     "wraps": ("wraps around", wrapping),
     "garbled share": ("too long", lambda r, k, seed: with_bit_flipped(r, k, seed)),
     "garbled seal": ("not open", lambda r, k, s: with_bit_flipped(r, k, -1 - s % SEALED_WORDS)),
@@ -169,8 +176,55 @@ def test_whole_weights_meet_every_contributors_demand_and_raise_nobody(devices):
     carrying = weights > 0
     assert (demands[carrying] <= carrying.sum()).all()
     assert (2 * weights[carrying] < weights.sum()).all()
-    assert ((weights - 0.51) * unit <= 10.0**powers).all()
+    assert ((weights - 1) * unit <= 10.0**powers).all()
     assert weights.sum() * LENGTH * 1.9 < 2**31
+
+
+CLAIMS = st.one_of(st.floats(-38, -3), st.floats(-3, 3), st.floats(3, 5), st.floats(5, 19))
+"""Powers of ten: tiny, usual, just enough to round the others to 0, and huge."""
+
+
+@settings(max_examples=300)
+@given(
+    st.lists(st.floats(0.01, 1), min_size=3, max_size=9),
+    st.lists(st.tuples(CLAIMS, st.integers(3, 12)), min_size=1, max_size=9),
+)
+def test_no_claims_drop_an_honest_device_or_make_the_honest_weights_more_uneven(honest, claims):
+    powers, demands = map(np.array, zip(*claims, strict=True))
+    wanted = np.array([*honest, *10.0**powers])
+    weights, _ = whole_weights(wanted, np.array([3] * len(honest) + [*demands]))
+    weights, wanted = weights[: len(honest)], wanted[: len(honest)]
+    assert weights.all()
+    assert (weights[:, None] / weights <= 2 * np.maximum(wanted[:, None] / wanted, 1)).all()
+
+
+@pytest.mark.parametrize("count", [3, 100, MOST_DEVICES])
+def test_the_server_accepts_the_weights_of_any_number_of_devices_beside_huge_claims(count):
+    weights, _ = whole_weights(np.array([1e19] * 3 + [1.0] * (count - 3)), np.full(count, 3))
+    assert are_whole_weights(weights.tolist(), count) and weights.all()
+    require_contributors(weights.tolist(), 3)
+    assert weights.sum() * LENGTH * STRETCH < 2**31
+
+
+def test_zeros_with_huge_lengths_leave_the_mean_of_the_honest_updates():
+    round_ = Round()
+    # At this length, the longest honest update alone would round to a weight above 0.
+    length = float(round_.updates.norm(dim=1).topk(2).values.sum()) * 2**14 / 3
+    round_.replies |= {k: round_.claiming(length, k, stretch=0) for k in (5, 6, 7)}
+    assert error(round_.play().model.weights, round_.updates.mean(0)) < 2e-3
+
+
+@pytest.mark.parametrize("rule", ["fedavg", "fltrust", "fl-oa-cone"])
+@given(st.lists(CLAIMS, min_size=1, max_size=6), st.booleans())
+@example([4.3] * 3, False)
+def test_colluders_who_subtract_their_parts_are_left_with_all_the_honest_updates(rule, own, alike):
+    round_ = Round(rule)
+    for device, power in enumerate(own[:1] * len(own) if alike else own, 5):
+        round_.replies[device] = round_.claiming(10.0**power, device, noise=1)
+    assert not round_.play().skipped
+    # Each update is in the step with the same length, times its whole weight.
+    honest = torch.tensor(round_.traffic[-1].header["whole-weights"][:5])
+    assert honest.all() and honest.max() < honest.sum() / 2
 
 
 def test_a_share_is_uniform_whatever_the_update(monkeypatch):

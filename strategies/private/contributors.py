@@ -22,7 +22,10 @@ def require_fewest(fewest: int) -> None:
 
 
 def largest_part(fewest: int | np.ndarray) -> float | np.ndarray:
-    """Of a step, for one device. Under it, any `fewest` − 1 leave the others a real part."""
+    """The largest share of a step that one device may have.
+
+    Below it, any `fewest` − 1 devices leave the others a real part.
+    """
     return 1 / (fewest - 0.75)
 
 
@@ -50,23 +53,24 @@ def are_whole_weights(weights: object, count: int) -> bool:
 def whole_weights(wanted: np.ndarray, demands: np.ndarray) -> tuple[np.ndarray, float]:
     """Weights and their unit, for the lengths that the rule wants each update to have in the step.
 
-    A part that is too large is cut, and none is raised. So a device that claims a huge length, or
-    demands more contributors than there are, changes its own part alone.
+    A part that is too large is cut, and one that would round to 0 gets one unit. So no device's
+    claim, of a length or of contributors, takes another out of the step. Nor does it make the
+    others' weights more uneven than the rule wants, beyond a factor of 2 from rounding.
+
+    Args:
+        demands: How many contributors each device wants. With fewer, its weight is 0.
     """
     parts, wanted = np.asarray(largest_part(demands)), wanted.copy()
-    while True:
-        if (unmet := (wanted > 0) & (demands > np.count_nonzero(wanted))).any():
-            wanted[unmet] = 0
-            continue
-        if not wanted.any():
-            return np.zeros(len(wanted), np.int64), 0.0
-        total = _total_after_cutting(wanted, parts)
-        weights = np.rint(np.minimum(wanted / total, parts) * _TOTAL).astype(np.int64)
-        while (weights > (most := (parts * weights.sum()).astype(np.int64))).any():
-            weights = np.minimum(weights, most)
-        if not (weights > 0)[demands > np.count_nonzero(weights)].any():
-            return weights, total / _TOTAL
-        wanted[weights == 0] = 0
+    while (unmet := (wanted > 0) & (demands > np.count_nonzero(wanted))).any():
+        wanted[unmet] = 0
+    if not wanted.any():
+        return np.zeros(len(wanted), np.int64), 0.0
+    total = _total_after_cutting(wanted, parts)
+    weights = np.rint(np.minimum(wanted / total, parts) * _TOTAL).astype(np.int64)
+    weights = np.maximum(weights, wanted > 0)
+    while (weights > (most := (parts * weights.sum()).astype(np.int64))).any():
+        weights = np.minimum(weights, most)
+    return weights, total / _TOTAL
 
 
 def _total_after_cutting(wanted: np.ndarray, parts: np.ndarray) -> float:
