@@ -12,7 +12,7 @@ from floa_app.parties.experiment import Experiment
 from floa_app.simulation.workspace import Workspace, open_experiment
 from floa_app.training.state import StateStore
 from strategies.flower import wire
-from strategies.flower.auditor_app import serve_role
+from strategies.flower.roles import serve_role
 from strategies.protocol.global_model import GlobalModel
 from strategies.protocol.packets import Packet, bundle
 

@@ -7,8 +7,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from strategies.flower.auditor_app import find_auditor, serve_auditor
+    from strategies.flower.auditor_app import serve_auditor
     from strategies.flower.private_mod import private_mod
+    from strategies.flower.roles import find_auditor
     from strategies.flower.strategy import RobustStrategy
     from strategies.private.keys import make_auditor_key
 
@@ -16,7 +17,7 @@ __all__ = ["RobustStrategy", "find_auditor", "make_auditor_key", "private_mod", 
 
 _MODULES = {
     "RobustStrategy": "flower.strategy",
-    "find_auditor": "flower.auditor_app",
+    "find_auditor": "flower.roles",
     "make_auditor_key": "private.keys",
     "private_mod": "flower.private_mod",
     "serve_auditor": "flower.auditor_app",

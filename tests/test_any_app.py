@@ -2,12 +2,14 @@
 
 import difflib
 import re
+from dataclasses import replace
 
 import pytest
 import torch
 from conftest import PROJECT
 from flwr.app import ArrayRecord, ConfigRecord, Context, MetricRecord, RecordDict
 from flwr.serverapp import strategy as flowers
+from flwr.supercore.constant import TaskType
 from helpers import assert_close
 from link import running
 from test_one_bad_device import START, reply_to
@@ -78,12 +80,18 @@ def robust():
     return PLAIN.replace(line, inside).replace("def main", f"{beside}\n\ndef main")
 
 
+def simulated(link):
+    """As if the SuperLink had started this run as a simulation."""
+    link.grid.set_run(replace(link.grid.run, primary_task_type=TaskType.SIMULATION))
+    return link
+
+
 def trained(source, link):
     exec(source, app := {"__name__": "quickstart"})
     for part in range(5):
         config = {"partition-id": part, "num-partitions": 5}
         link.connect(running(app["client"], Context(0, 0, config, RecordDict(), {})))
-    return app["main"](link.grid)
+    return app["main"](simulated(link).grid)
 
 
 def test_a_few_lines_keep_fedadam_and_the_metrics_and_stop_two_liars_of_four(make_link):

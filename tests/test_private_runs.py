@@ -6,12 +6,9 @@ import shutil
 
 import numpy as np
 import pytest
-import torch
 from conftest import PROJECT
 from federation import edit, play, refusals
-from flwr.app import ArrayRecord, ConfigRecord, Context, Message, RecordDict
 from helpers import assert_close, command
-from link import running
 from test_any_app import PLAIN, trained
 from test_joining import deploy, join
 from test_resume import resume
@@ -20,7 +17,7 @@ import floa_app
 from floa_app.deploy.node import DeployedNode
 from floa_app.deploy.party import Party
 from floa_app.parties.experiment import Experiment
-from strategies import RobustStrategy, make_auditor_key, private_mod
+from strategies import RobustStrategy, make_auditor_key
 from strategies.flower import wire
 from strategies.private.shares import LENGTH, rounded
 
@@ -213,27 +210,6 @@ def test_the_guides_own_app_trains_privately_and_keeps_its_metrics(floa, make_li
     result = trained(private_app(), make_link())
     assert result.evaluate_metrics_clientapp[4]["eval_acc"] > 0.8
     assert result.train_metrics_clientapp[4]["train_loss"] < 0.6
-
-
-@pytest.mark.parametrize("kind", ["train", "train.custom", "evaluate", "query"])
-def test_the_mod_lets_no_clear_array_out_whatever_is_asked(tmp_path, make_link, kind):
-    link, mod, replies = make_link(), private_mod(make_auditor_key(tmp_path)), []
-
-    def obliging(message, context):
-        content = RecordDict({"arrays": ArrayRecord({"w": torch.ones(3000)})})
-        return Message(content, reply_to=message)
-
-    app = running(lambda *own: mod(*own, obliging), Context(0, 0, {}, RecordDict(), {}))
-    node = link.connect(app)
-    asked = {"arrays": ArrayRecord({"w": torch.zeros(3000)}), "config": ConfigRecord()}
-    message = Message(RecordDict(asked), node, kind, group_id="1")
-    while not replies:
-        replies = list(link.grid.pull_messages(link.grid.push_messages([message])))
-    if kind.startswith("train"):
-        (sent,) = wire.from_content(replies[0].content).tensors.values()
-        assert sent.unique().numel() > 3000
-    else:
-        assert "sends arrays only from training" in replies[0].error.reason
 
 
 def test_the_strategy_refuses_what_cannot_be_private():

@@ -1,8 +1,9 @@
-"""An ordinary Flower app, in which two clients lie. The three marked lines make it robust.
+"""An ordinary Flower app, in which two clients lie. The marked lines make it robust.
 
 flwr run examples/flower-app --stream --federation-config num-supernodes=6
 
-Add `--run-config robust=false` to see it without them.
+Add `--run-config robust=false` to see it without them. On real nodes, add
+`--run-config 'auditor="ID"'`, with the id that `flwr supernode register` gave for the auditor.
 """
 
 import torch
@@ -52,7 +53,8 @@ serve_auditor(client, "fl-oa-cone", model=make_model, data=lambda _: load_data(R
 def main(grid: Grid, context: Context) -> None:
     strategy: Strategy = FedAvg(fraction_evaluate=0)
     if context.run_config["robust"]:
-        strategy = RobustStrategy("fl-oa-cone", around=strategy, auditor=find_auditor(grid))  # 3
+        auditor = int(context.run_config["auditor"] or find_auditor(grid))  # 3
+        strategy = RobustStrategy("fl-oa-cone", around=strategy, auditor=auditor)  # 4
     model, rounds = make_model(), int(context.run_config["num-server-rounds"])
     result = strategy.start(grid, ArrayRecord(model.state_dict()), num_rounds=rounds)
 

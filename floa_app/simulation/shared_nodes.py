@@ -13,6 +13,7 @@ from strategies import find_auditor
 from strategies.flower import wire
 from strategies.flower.exchange import NO_REPLY, exchange_packets
 from strategies.flower.nodes import Nodes
+from strategies.flower.runtime import is_simulation
 from strategies.protocol.global_model import GlobalModel
 from strategies.protocol.packets import Failure, Packet, Reply, unbundle
 
@@ -24,6 +25,8 @@ class SharedNodes(Nodes):
     def __init__(
         self, experiment: Experiment, grid: Grid, workspace: Workspace, timeout: float
     ) -> None:
+        if not is_simulation(grid):
+            raise InputError("this app simulates its devices; on real nodes, use `floa deploy`")
         super().__init__(find_auditor(grid, _START_TIMEOUT), 1, timeout)
         self._experiment, self._grid = experiment, grid
         self._address = {"workspace": str(workspace.path)}

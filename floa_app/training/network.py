@@ -16,6 +16,7 @@ from floa_app.training.fast.threads import a_core_each
 from floa_app.training.recipe import Loss, Recipe, example_losses
 from strategies.protocol.global_model import GlobalModel
 from strategies.rules import Layout
+from strategies.rules.numerics.cudnn import without_cudnn
 
 Forward = Callable[[Mapping[str, Tensor], Tensor], Tensor]
 
@@ -35,6 +36,7 @@ class Network:
         buffers = {name: b.clone() for name, b in module.named_buffers() if name in saved}
         self.initial = GlobalModel(self.layout, self.layout.flatten(trained), buffers)
         self._dense, self._cnn = is_dense(module), is_cnn(module)
+        self._recurrent = [own for own in module.modules() if isinstance(own, nn.RNNBase)]
         self._tied = len(dict(module.named_parameters(remove_duplicate=False))) > len(
             dict(module.named_parameters())
         )
@@ -42,7 +44,9 @@ class Network:
     def outputs(self, tensors: Mapping[str, Tensor], inputs: Tensor) -> Tensor:
         if self._dense:
             return dense_outputs(self.module, tensors, inputs)
-        return functional_call(self.module, dict(tensors), (inputs,), tie_weights=self._tied)
+        refused = torch.is_grad_enabled() and not all(own.training for own in self._recurrent)
+        with without_cudnn() if refused else nullcontext():
+            return functional_call(self.module, dict(tensors), (inputs,), tie_weights=self._tied)
 
     def has_kernels_for(self, inputs: Tensor) -> bool:
         return self._cnn and suits_blocks(inputs)

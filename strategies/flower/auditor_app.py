@@ -1,20 +1,22 @@
 """Make one node of anyone's Flower app the auditor."""
 
-import time
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message
 from flwr.clientapp import ClientApp
-from flwr.serverapp import Grid
 from torch import Tensor, nn
 
 from strategies import rules
 from strategies.audit.auditor import answer_audit
 from strategies.flower import wire
+from strategies.flower.discretion import clear_to_leave, discreetly
+from strategies.flower.roles import has_auditor_role, serve_role
 from strategies.flower.root_training import RootTraining
 from strategies.private import keys, ledger
 from strategies.private.auditor import PrivateAuditor
@@ -22,6 +24,7 @@ from strategies.private.contributors import FEWEST, require_fewest
 from strategies.protocol.global_model import GlobalModel
 from strategies.protocol.packets import Packet, RefusedError, prefixed, under
 from strategies.rules.base import require
+from strategies.rules.numerics.cudnn import without_cudnn
 from strategies.rules.updates import private_form
 from strategies.seeding import secret_seed
 
@@ -30,18 +33,10 @@ Train = Callable[[StateDict, Context], Mapping[str, Tensor]]
 TrainClasses = Callable[[StateDict, Context], Iterable[Mapping[str, Tensor]]]
 Loss = Callable[[StateDict, Context], Tensor | float]
 
-_ROLE = "query.role"
+_FAILED = "the auditor failed; its own log has the cause"
 _RULE_STATE = "floa-rule"
 _TRAINING = "floa-training"
 _SECRET = "floa-secret"
-
-
-def _has_auditor_role(context: Context) -> bool:
-    """`role="auditor"` in the node's config; in a simulation, which has none, the last node."""
-    config = context.node_config
-    if "role" in config or "num-partitions" not in config:
-        return config.get("role") == "auditor"
-    return config.get("partition-id") == int(config["num-partitions"]) - 1
 
 
 def serve_auditor(
@@ -53,7 +48,7 @@ def serve_auditor(
     data: Any = None,
     loss: Callable[[Any, Any], Any] | None = None,
     train_classes: TrainClasses | None = None,
-    is_auditor: Callable[[Context], bool] = _has_auditor_role,
+    is_auditor: Callable[[Context], bool] = has_auditor_role,
     seed: int | None = None,
     private: str | Path | None = None,
     fewest_contributors: int = FEWEST,
@@ -62,7 +57,8 @@ def serve_auditor(
     """Add the auditor's message handlers to `app`.
 
     Give `model` and `data`, with `loss(outputs, targets)` unless it is cross-entropy. Or give
-    `train`, and the other functions that the rule needs.
+    `train`, and the other functions that the rule needs. If one of them raises, the server learns
+    only that the auditor failed, and the cause goes to the node's own log.
 
     Args:
         rule: The same rule as the strategy's.
@@ -98,33 +94,38 @@ def serve_auditor(
         )
     serve_role(app, is_auditor)
 
-    @app.query("audit")
-    def audit(message: Message, context: Context) -> Message:
+    def answer(message: Message, context: Context) -> Message:
         if not is_auditor(context):
             raise RefusedError("this node is not the auditor")
         # In simulation one process plays many nodes, so memory belongs in the context.
         saved = context.state.array_records.get(_RULE_STATE, ArrayRecord())
         judge.load_state_dict(saved.to_torch_state_dict())
         request = wire.from_content(message.content)
-        # Both requests of a private round must meet the same training, which may not repeat.
         begun, phase = context.state.pop(_TRAINING, None), request.header.get("private")
-        done: StateDict = {}
+        kept: StateDict = {}
         if isinstance(begun, ArrayRecord) and phase == "verdict":
-            done |= begun.to_torch_state_dict()
+            kept |= begun.to_torch_state_dict()
 
         def root_for(model: GlobalModel, round_: int) -> _UsersRoot:
             assert train is not None
-            return _UsersRoot(model, context, train, loss, train_classes, done)
+            return _UsersRoot(model, context, train, loss, train_classes, kept)
 
-        own = request, judge, root_for, _own_seed(context) if seed is None else seed
+        own = request, judge, root_for, _own_seed(context, request) if seed is None else seed
         if private is None:
-            answer = answer_audit(*own)
+            reply = answer_audit(*own)
         else:
-            answer = _private(Path(private), fewest_contributors).answer(*own)
+            reply = _private(Path(private), fewest_contributors).answer(*own, kept=kept)
         if phase == "directions":
-            context.state[_TRAINING] = ArrayRecord(done)
+            context.state[_TRAINING] = ArrayRecord(kept)
         context.state[_RULE_STATE] = ArrayRecord(judge.state_dict())
-        return Message(wire.to_content(answer), reply_to=message)
+        return Message(wire.to_content(reply), reply_to=message)
+
+    @app.query("audit")
+    def audit(message: Message, context: Context) -> Message:
+        if private is not None:
+            clear_to_leave(context)
+        harmless = RefusedError, rules.CannotAggregateError
+        return discreetly(partial(answer, message, context), message, _FAILED, harmless)
 
 
 def _private(folder: Path, fewest: int) -> PrivateAuditor:
@@ -136,48 +137,14 @@ def _without_root_data(state: StateDict, context: Context) -> StateDict:
     raise RefusedError("a private model's buffers come from the root data: pass model= and data=")
 
 
-def _own_seed(context: Context) -> int:
-    if context.node_config.keys() == {"partition-id", "num-partitions"}:  # all a simulation gives
+def _own_seed(context: Context, request: Packet) -> int:
+    # Real nodes may have a simulation's config, and a server alone must not fix their draws.
+    looks_simulated = context.node_config.keys() == {"partition-id", "num-partitions"}
+    if looks_simulated and request.header.get("simulated") is True:
         return 0
     if _SECRET not in context.state:
         context.state[_SECRET] = ConfigRecord({"seed": str(secret_seed())})
     return int(str(context.state.config_records[_SECRET]["seed"]))
-
-
-def serve_role(app: ClientApp, is_auditor: Callable[[Context], bool] = _has_auditor_role) -> None:
-    @app.query("role")
-    def role(message: Message, context: Context) -> Message:
-        return Message(wire.to_content(Packet({"auditor": is_auditor(context)})), reply_to=message)
-
-
-def find_auditor(grid: Grid, timeout: float = 300.0) -> int:
-    """Ask the nodes which of them is the auditor.
-
-    For simulations, where node ids are random. A real device could lie, so in deployment give
-    the strategy the id under which you registered the auditor.
-    """
-    from strategies.flower.exchange import NO_REPLY, exchange_packets  # slow, and no node needs it
-
-    deadline = time.monotonic() + timeout
-    asked: set[int] = set()
-    while (left := deadline - time.monotonic()) > 0:
-        new = set(grid.get_node_ids()) - asked
-        asked |= new
-        questions = {node: wire.request(wire.to_content(Packet()), node, _ROLE) for node in new}
-        claims = []
-        for node, reply in exchange_packets(grid, questions, left):
-            if reply == NO_REPLY:
-                continue
-            if not isinstance(reply, Packet):
-                raise RuntimeError(f"a node did not say its role; {reply.reason}")
-            if reply.header.get("auditor") is True:
-                claims.append(node)
-        if len(claims) > 1:
-            raise RuntimeError(f"several nodes claim to be the auditor: {sorted(claims)}")
-        if claims:
-            return claims[0]
-        time.sleep(0.1)
-    raise TimeoutError(f"none of {len(asked)} nodes said within {timeout:g} s that it audits")
 
 
 @dataclass
@@ -221,4 +188,6 @@ class _UsersRoot:
         if self.measure is None:
             raise RefusedError("this rule needs the root loss: pass loss= to serve_auditor")
         state = GlobalModel(self.model.layout, weights, self.model.buffers).state_dict()
-        return weights.new_zeros(()) + self.measure(state, self.context)
+        # The model is out of sight, and may be recurrent.
+        with without_cudnn() if weights.requires_grad else nullcontext():
+            return weights.new_zeros(()) + self.measure(state, self.context)

@@ -11,6 +11,7 @@ from flwr.serverapp import Grid
 from strategies.flower import wire
 from strategies.flower.exchange import exchange_packets
 from strategies.flower.guarded_grid import matched, reply_limit, unguarded
+from strategies.flower.runtime import is_simulation
 from strategies.protocol.global_model import GlobalModel
 from strategies.protocol.packets import Packet, Reply
 from strategies.rules.updates import MOST_DIRECTIONS
@@ -66,6 +67,7 @@ class Nodes:
 
     def ask_auditor(self, request: Packet) -> Reply:
         assert self.auditor is not None
+        request = request.with_header({"simulated": is_simulation(self._grid)})
         message = wire.request(wire.to_content(request), self.auditor, AUDIT)
         # Each direction of a private round is half as large as the model.
         limit = reply_limit(message) * (MOST_DIRECTIONS // 2 if "private" in request.header else 1)

@@ -17,8 +17,9 @@ from flwr.superlink.grid import HttpGrid, InMemoryGrid
 from strategies import rules
 from strategies.audit.judge import Judge
 from strategies.flower import wire
-from strategies.flower.guarded_grid import GuardedGrid, matched, unguarded
+from strategies.flower.guarded_grid import GuardedGrid, matched
 from strategies.flower.nodes import Nodes
+from strategies.flower.runtime import is_simulation
 from strategies.flower.wrapped import Wrapped
 from strategies.private.contributors import FEWEST, require_fewest
 from strategies.private.judge import PrivateJudge
@@ -42,7 +43,8 @@ class RobustStrategy(Strategy):
         rule: A rule's name, or a rule such as `strategies.rules.build("fl-oa", kappa=0.2)`.
         around: One of Flower's strategies, such as `FedAdam(...)`. It samples the nodes, makes
             their messages, steps from the rule's result, and aggregates the metrics.
-        auditor: The node that holds the root data. It is never asked to train or evaluate.
+        auditor: The id of the node that holds the root data, which is never asked to train or
+            evaluate. In a simulation, `find_auditor` gives it.
         fraction_train: The share of the devices that train in each round.
         fraction_evaluate: The share that evaluate. Each metric is their median.
         min_available_nodes: How many devices must be connected before a round starts.
@@ -229,7 +231,7 @@ class RobustStrategy(Strategy):
         return medians or None
 
     def _connect(self, grid: Grid) -> list[int]:
-        if isinstance(unguarded(grid), HttpGrid):
+        if not is_simulation(grid):
             self._server.judge.seed = self._secret
         self._nodes.connect(grid)
         return list(self._nodes.devices())

@@ -1,4 +1,8 @@
-"""The auditor's half of a private audit. It sees the masks, and never a share."""
+"""The auditor's half of a private audit. It sees the masks, and never a share.
+
+It learns each update's length, sketches and products with the directions. Over a few rounds,
+those can be enough to rebuild the examples of a small device.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
@@ -36,6 +40,7 @@ from strategies.seeding import generator
 STRETCH = 1.25
 """How much longer than it should be an update may look in the sketch."""
 
+_SHORTEST = 0.5  # of its length. A share of zeros would count as a contributor, and hide nobody
 _DIRECTION_LENGTH = 1 << 14  # so that a product with an update does not wrap around
 
 
@@ -52,8 +57,15 @@ class PrivateAuditor:
         root_for: Callable[[GlobalModel, int], Root],
         seed: int = 0,
         device: torch.device | str = "cpu",
+        kept: dict[str, Tensor] | None = None,
     ) -> Packet:
-        """Either request of a round. `root_for` must give the same training for both."""
+        """The answer to either request of a round.
+
+        Args:
+            kept: Empty for the first request, which notes in it the directions that it names.
+                Give it to the second, with a root that has kept its training: on a GPU, or on
+                other threads, the same arithmetic need not give the same bits again.
+        """
         if "private" not in packet.header:
             raise RefusedError("this auditor is private, and the server is not")
         request, header = open_request(packet, rule), packet.header
@@ -61,7 +73,10 @@ class PrivateAuditor:
         root, draws = root_for(model, request.round), generator(seed, "rule", request.round)
         context = Context((), request.round, model.weights, model.layout, draws, root)
         directions = private_form(rule).directions(context)
-        whole = _in_whole_numbers(directions)
+        kept = {} if kept is None else kept
+        if "directions" not in kept:
+            kept["directions"] = _in_whole_numbers(directions)
+        whole = kept["directions"]
         if header["private"] == "directions":
             return Packet({}, {"directions": whole} if len(whole) else {})
         if header["directions"] != digest({"directions": whole}, {}):
@@ -73,18 +88,21 @@ class PrivateAuditor:
         shape, sketch = (len(secrets), model.layout.size), bytes.fromhex(header["sketch"])
         of_masks = measure(_masks(list(secrets.values())), shape, whole.numpy(), sketch)
         measured = (shares["measured"][list(secrets)] + torch.from_numpy(of_masks)).double()
-        fits = measured[:, :SKETCH_SIZE].norm(dim=1) <= STRETCH * LENGTH * SKETCHES**0.5
-        for row in torch.tensor(list(secrets))[~fits].tolist():
-            refused[row] = "its share is too long, or wraps around"
-            del secrets[row]
+        stretches = measured[:, :SKETCH_SIZE].norm(dim=1) / (LENGTH * SKETCHES**0.5)
+        fits = (stretches >= _SHORTEST) & (stretches <= STRETCH)
+        for row, fit, stretch in zip(list(secrets), fits, stretches, strict=True):
+            if not fit:
+                fault = "too long, or wraps around" if stretch > STRETCH else "too short"
+                refused[row] = f"its share is {fault}"
+                del secrets[row]
 
         fewest = max(self.fewest, header["fewest"])
         measured, memory = measured[fits], deepcopy(rule.state_dict())
         while True:
-            kept = list(secrets.values())
+            used = list(secrets.values())
             context = replace(context, devices=[devices[row] for row in secrets])
-            verdict, weights, unit = _judge(rule, context, directions, measured, kept, fewest)
-            demands = torch.tensor([secret.fewest for secret in kept])
+            verdict, weights, unit = _judge(rule, context, directions, measured, used, fewest)
+            demands = torch.tensor([secret.fewest for secret in used])
             carriers = max(fewest, int(np.count_nonzero(weights)))
             withdraws = (demands > carriers) & (verdict.scores > 0)
             if not withdraws.any():
@@ -103,7 +121,7 @@ class PrivateAuditor:
             return reply.with_header({"withheld": str(obstacle)})
         by_row = dict(zip(secrets, weights.tolist(), strict=True))
         listed = [by_row.get(row, 0) for row in range(len(devices))]
-        masks = torch.from_numpy(weighted_total(_masks(kept), shape[1], weights.tolist()))
+        masks = torch.from_numpy(weighted_total(_masks(used), shape[1], weights.tolist()))
         # The devices' own would give their data away.
         buffers = {n: b.cpu() for n, b in root.buffers().items()} if model.buffers else {}
         return Packet(
