@@ -16,32 +16,28 @@ def audit(
     request: Packet,
     number: int = 0,
     spool: Spool | None = None,
-    waiting: dict[str, Root] | None = None,
 ) -> Packet:
     """The answer of the experiment's auditor with that number.
 
-    `waiting` keeps the training between the two requests of a private round, to save repeating it.
+    The first request of a private round leaves its training in `store`, since the second may
+    reach another process, and training again need not give the same bits.
     """
     name, rule = f"auditor-{number}" if number else "auditor", experiment.make_rule()
-    rows, classes = experiment.roots[number], len(experiment.data.classes)
-    seed, waiting = experiment.seed, {} if waiting is None else waiting
-    nonce, is_first = request.header["nonce"], request.header.get("private") == "directions"
-    begun = waiting.get(nonce)
-    waiting.clear()
+    rows, classes, seed = experiment.roots[number], len(experiment.data.classes), experiment.seed
+    round_, phase = request.header["round"], request.header.get("private")
+    kept = dict(store.load(f"{name}-begun", round_)) if phase == "verdict" else {}
 
     def root_for(model: GlobalModel, round_: int) -> Root:
-        root = begun or Root(experiment.learner, rows, classes, store, seed, model, round_, name)
-        if is_first:
-            waiting[nonce] = root
-        return root
+        return Root(experiment.learner, rows, classes, store, seed, model, round_, name, kept)
 
     rule.load_state_dict(store.load(f"{name}-rule", request.header["committed"]))
     if experiment.contributors:
         secrecy = experiment.secrecy
         auditor = PrivateAuditor(secrecy.secret_key(), secrecy.ledger, experiment.contributors)
-        answer = auditor.answer(request, rule, root_for, seed, experiment.device)
+        answer = auditor.answer(request, rule, root_for, seed, experiment.device, kept)
+        store.save(f"{name}-begun", round_, kept if phase == "directions" else {})
     else:
         answer = answer_audit(request, rule, root_for, seed, experiment.device, spool)
-    if not is_first and (state := rule.state_dict()):
-        store.save(f"{name}-rule", request.header["round"], state)
+    if phase != "directions" and (state := rule.state_dict()):
+        store.save(f"{name}-rule", round_, state)
     return answer

@@ -1,5 +1,6 @@
 """The root data, as a rule sees it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
@@ -12,13 +13,14 @@ from floa_app.data.split import groups_of
 from floa_app.parties.pretenders import held_out, pretend_devices
 from floa_app.training.batches import Job, Noise, Poison
 from floa_app.training.layers import dense_layers, layer_inputs
-from floa_app.training.learner import Learner, Trained
+from floa_app.training.learner import Learner
 from floa_app.training.network import seeded
 from floa_app.training.recipe import example_losses
 from floa_app.training.state import MemoryStore, StateStore
 from strategies.private.keystream import repeatable_seed
 from strategies.protocol.buffers import Buffers
 from strategies.protocol.global_model import GlobalModel
+from strategies.protocol.packets import prefixed, under
 from strategies.rules import References
 from strategies.rules.base import Rehearsal
 from strategies.seeding import derive_seed
@@ -29,6 +31,7 @@ _LEAST_GAP = 1.0  # or any update would be large beside a model that has learnt 
 _MANY_BATCHES = 16  # a device with more examples has hardly less noise
 
 Jobs = list[tuple[np.ndarray, Poison | None]]
+Tensors = dict[str, Tensor]
 
 
 @dataclass
@@ -43,15 +46,16 @@ class Root:
     model: GlobalModel
     round: int
     name: str = "auditor"
-    _references: dict[int, References] = field(default_factory=dict)
+    kept: dict[str, Tensor] = field(default_factory=dict)
+    """The results of its training. Another `Root` that is given them trains no second time."""
     _rehearsals: dict[tuple[int, int], Rehearsal | None] = field(default_factory=dict)
     _noises: dict[int, Tensor] = field(default_factory=dict)
 
     def update(self) -> Tensor:
-        return self._trained.update
+        return self._once("trained", self._train)["update"]
 
     def buffers(self) -> Buffers:
-        return self._trained.buffers
+        return under("buffer", self._once("trained", self._train))
 
     def loss(self, weights: Tensor, balanced: bool = False) -> Tensor:
         inputs, targets, shares = self._sample
@@ -66,9 +70,9 @@ class Root:
         ).mean()
 
     def references(self, most: int) -> References:
-        if most not in self._references:
-            self._references[most] = self._train_references(most)
-        return self._references[most]
+        jobs, examples = self._reference_jobs(most, np.ones(len(self.rows), bool))
+        found = self._once(f"references-{most}", lambda: {"updates": self.train_on(jobs)})
+        return References(found["updates"], examples)
 
     def rehearse(self, most: int, count: int) -> Rehearsal | None:
         if (most, count) not in self._rehearsals:
@@ -76,7 +80,10 @@ class Root:
         return self._rehearsals[most, count]
 
     def noisy_lengths(self) -> tuple[float, float] | None:
-        return self._noisy_lengths if self.learner.budget else None
+        if not self.learner.budget:
+            return None
+        least, most = sorted(self._once("noisy", self._train_noisily)["lengths"].tolist())
+        return least, most
 
     def outputs_on_noise(self, weights: Tensor, count: int) -> Tensor:
         if count not in self._noises:
@@ -102,21 +109,25 @@ class Root:
     def _seed(self, *purpose: int | str) -> int:
         return derive_seed(self.seed, self.name, self.round, *purpose)
 
-    @cached_property
-    def _trained(self) -> Trained:
-        job = Job(self.rows, self._seed(), self.name)
-        return self.learner.train(self.model, self.round, [job], self.store)[0]
+    def _once(self, name: str, train: Callable[[], Tensors]) -> Tensors:
+        """What `train` gave when it was first called under this name."""
+        if not under(name, self.kept):
+            self.kept.update(prefixed(name, train()))
+        return {k: own.to(self.model.weights.device) for k, own in under(name, self.kept).items()}
 
-    @cached_property
-    def _noisy_lengths(self) -> tuple[float, float]:
-        """Found by training, since the trainer and the optimiser shape the noise."""
+    def _train(self) -> Tensors:
+        job = Job(self.rows, self._seed(), self.name)
+        (trained,) = self.learner.train(self.model, self.round, [job], self.store)
+        return {"update": trained.update, **prefixed("buffer", trained.buffers)}
+
+    def _train_noisily(self) -> Tensors:
+        """Two updates' lengths, since the trainer and the optimiser shape the noise."""
         size, jobs = self.learner.recipe.batch_size, []
         for count in (_MANY_BATCHES * size, size):
             noise = Noise(self.learner.cost(count), repeatable_seed(self._seed("privacy")))
             jobs.append(Job(np.resize(self.rows, count), self._seed("privacy"), noise=noise))
         trained = self.learner.train(self.model, self.round, jobs, MemoryStore())
-        least, most = sorted(float(own.update.norm()) for own in trained)
-        return least, most
+        return {"lengths": torch.stack([own.update.norm() for own in trained])}
 
     @cached_property
     def _sample(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -127,10 +138,6 @@ class Root:
         rows = torch.from_numpy(self.rows[chosen]).to(examples.targets.device)
         shares = torch.from_numpy(1 / np.bincount(labels)[labels]).to(self.model.weights)
         return self._inputs(self.rows[chosen]), examples.targets[rows], shares / shares.sum()
-
-    def _train_references(self, most: int) -> References:
-        jobs, examples = self._reference_jobs(most, np.ones(len(self.rows), bool))
-        return References(self.train_on(jobs), examples)
 
     def _reference_jobs(self, most: int, used: np.ndarray) -> tuple[Jobs, Tensor]:
         """On the `used` rows, with how many examples the whole root has for each."""
@@ -159,17 +166,27 @@ class Root:
         jobs, examples = self._reference_jobs(most, used)
         shared_out = pretend_devices(self.labels[held], count, rng)
         made = self._jobs([*jobs, *((self.rows[held[own]], None) for own in shared_out)])
-        made[0], scratch = replace(made[0], state_key="first"), MemoryStore()
-        trained = self.learner.train(self.model, self.round, made, scratch)
-        updates = torch.stack([own.update for own in trained])
+        found = self._once(f"rehearsal-{most}-{count}", partial(self._train_rehearsal, made))
+        updates = found["updates"]
         return Rehearsal(
             References(updates[: len(jobs)], examples),
             updates[len(jobs) :],
-            keeps_state=bool(scratch.load("first", self.round)),
+            keeps_state=bool(found["keeps-state"]),
             layer=self._largest_layer(rng.permutation(self.rows[used])[:_SPANNING_EXAMPLES]),
             accuracy_after=self._accuracy_after if self.num_classes else None,
-            separating=self._separating() if self.num_classes == 2 else None,
+            separating=found.get("separating"),
         )
+
+    def _train_rehearsal(self, jobs: list[Job]) -> Tensors:
+        first, scratch = replace(jobs[0], state_key="first"), MemoryStore()
+        trained = self.learner.train(self.model, self.round, [first, *jobs[1:]], scratch)
+        found = {
+            "updates": torch.stack([own.update for own in trained]),
+            "keeps-state": torch.tensor(bool(scratch.load("first", self.round))),
+        }
+        if self.num_classes == 2 and (separating := self._separating()) is not None:
+            found["separating"] = separating
+        return found
 
     def _separating(self) -> Tensor | None:
         """The gradient of the gap between the two classes' mean logits, over that gap."""

@@ -1,14 +1,13 @@
 """All parties in one process: the same packets as on Flower, handed over without a copy."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from floa_app.errors import describe
 from floa_app.own_code import survived
 from floa_app.parties.auditor import audit
 from floa_app.parties.device import Devices
 from floa_app.parties.experiment import Experiment
-from floa_app.parties.root import Root
 from floa_app.runs.rounds import Engine
 from floa_app.simulation.adversary import Adversary
 from floa_app.training.state import StateStore
@@ -26,7 +25,6 @@ def local_engine(experiment: Experiment, store: StateStore) -> Engine:
 class InProcess:
     experiment: Experiment
     store: StateStore
-    _waiting: dict[str, Root] = field(default_factory=dict)
 
     def devices(self) -> Sequence[int]:
         return range(len(self.experiment.split.devices))
@@ -41,7 +39,7 @@ class InProcess:
 
     def _ask(self, request: Packet, number: int) -> Reply:
         try:
-            return audit(self.experiment, self.store, request, number, waiting=self._waiting)
+            return audit(self.experiment, self.store, request, number)
         except OSError:
             raise
         except Exception as error:
