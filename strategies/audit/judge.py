@@ -118,11 +118,11 @@ class Judge:
         return CannotAggregateError(f"no valid verdict from the auditor: {cause}")
 
     def _other_options(self, verdicts: Mapping[str, Mapping[str, object]]) -> list[str]:
-        """An auditor takes no options from the server. One of the first release names none."""
+        """An auditor takes no options from the server."""
         own = options_of(self.rule)
         return [
             f"{name} runs {self.rule.name} with [{printable(theirs)}], so the server's options "
             f"[{own}] have no effect; give both the same"
             for name, header in verdicts.items()
-            if (theirs := header.get("options", own)) != own
+            if (theirs := header.get("options")) != own
         ]
