@@ -9,7 +9,6 @@ import pandas as pd
 import pytest
 import torch
 from conftest import PROJECT
-from federation import edit
 from helpers import assert_close, command, normal
 from PIL import Image
 from records import patients, saved
@@ -177,17 +176,6 @@ def test_a_folder_of_images(floa, tmp_path):
     Image.open("images/test/Dark/0.png").convert("RGB").save("colour.png")
     assert predicted(run, "colour.png").prediction[0] == out.prediction[0]
     assert "takes images" in command("predict", run.folder, saved(patients(), Path("t.csv"))).output
-
-
-def test_a_run_without_a_table_version_resumes_and_predicts_as_it_read(floa, tmp_path):
-    data = saved(patients().assign(Dose=np.resize(["5 mg", "9 mg"], 300)), tmp_path / "t.csv")
-    whole, begun = (
-        floa(f"dataset={data}", "table-version=1", *CALM, f"num-server-rounds={n}") for n in (4, 2)
-    )
-    edit(begun.folder / "settings.toml", "table-version = 1\n", "")
-    command("run", f"output-dir={begun.folder}", "resume=true", "num-server-rounds=4")
-    assert torch.equal(begun.weights, whole.weights)
-    assert len(predicted(begun, data)) == 300
 
 
 def test_the_report_of_a_run_answers_an_engineers_questions(trained):

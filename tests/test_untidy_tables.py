@@ -55,9 +55,9 @@ def test_a_number_with_a_unit_is_that_number(read, cells):
 
 
 @pytest.mark.parametrize("other", ["5 lb", "heavy"])
-def test_mixed_units_are_never_categories_in_silence(read, other):
-    (warning,) = read({"x": cycled("5 kg", "6 kg", "7 kg", other)}).warnings
-    assert f"row 5, column 'x': '{other}' is not a number of 'kg'" in warning
+def test_mixed_units_are_categories_only_if_they_are_few(read, other):
+    doses = ["5 kg", "6 kg", "7 kg", other]
+    assert set(feature(read({"x": cycled(*doses)}), "x")["categories"]) == set(doses)
     with pytest.raises(InputError, match="is not a number of 'kg'"):
         read({"x": [*(f"{k} kg" for k in range(COUNT - 1)), other]})
 
@@ -89,25 +89,10 @@ def test_a_workbooks_times_give_the_time_of_day_and_a_gap_gives_zeros(tmp_path):
 
 def test_dates_that_could_be_read_two_ways_need_the_setting(read):
     column = {"day": cycled("01/02/1970", "03/02/1970")}
-    assert "set date-order" in read(column).warnings[0]
+    with pytest.raises(InputError, match="set date-order"):
+        read(column)
     assert feature(read(column, date_order="day-first"), "day")["mean"] == 32
     assert feature(read(column, date_order="month-first"), "day")["mean"] == (1 + 60) / 2
-
-
-@pytest.mark.parametrize(
-    ("name", "values", "warns"),
-    [
-        ("x", range(COUNT), True),
-        ("x", cycled(*range(10)), True),
-        ("x", [7 * k % COUNT for k in range(COUNT)], True),
-        ("patient id", [k * k for k in range(COUNT)], True),
-        ("x", [k * k for k in range(COUNT)], False),
-        ("x", cycled(0, 1), False),
-    ],
-)
-def test_a_column_that_counts_the_rows_is_named(read, name, values, warns):
-    said = f"{name!r} only counts the rows"
-    assert [said in own for own in read({name: list(values)}).warnings] == [True] * warns
 
 
 @pytest.mark.parametrize(
@@ -141,7 +126,8 @@ def test_codes_that_are_equal_as_numbers_stay_apart(read, codes):
 
 def test_whole_numbers_with_a_point_are_the_same_class(read):
     assert read({"label": cycled("1", "1.0", "2")}).classes == ("1", "2")
-    assert "set objective=classification" in read({"label": cycled("1.1", "1.10")}).warnings[0]
+    with pytest.raises(InputError, match=r"both 1\.1 and 1\.10; set objective=classification"):
+        read({"label": cycled("1.1", "1.10")})
 
 
 def test_na_can_be_a_class(read):
@@ -183,11 +169,3 @@ def test_a_toml_list_does_wherever_commas_do(tmp_path):
     typed = "label=a,b|include=x.py|attack-sites=1,2|strategy-options=f=1 m=2"
     wanted = read_arguments([*typed.split("|"), "unreliable-probability=0.1,0.4"])
     assert read_arguments([str(path)]).as_config() == wanted.as_config()
-
-
-def test_version_1_reads_as_the_first_release_did(read):
-    columns = {"x": cycled("5 kg", "6 kg"), "day": cycled("2024-01-01", "2024-01-09")}
-    data = read(columns, f"{sum(AGES)},Total,5 kg,2024-01-01\n", table_version=1)
-    assert feature(data, "x")["categories"] == ["5 kg", "6 kg"]
-    assert len(feature(data, "day")["categories"]) == 2
-    assert data.classes == ("no", "total", "yes")

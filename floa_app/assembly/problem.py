@@ -16,6 +16,8 @@ from floa_app.data.examples import Data, from_datasets
 from floa_app.data.fields import unpack_for
 from floa_app.data.holdout import hold_out
 from floa_app.data.loading import is_table, load_data, require_known, with_own_root
+from floa_app.data.schema import Schema
+from floa_app.data.stored import initial_model_file, require_same_classes
 from floa_app.errors import InputError, blame
 from floa_app.models import MODELS
 from floa_app.pretrained.inputs import adapted, converter
@@ -67,12 +69,15 @@ def _check_sites(settings: Settings) -> None:
         raise InputError("test-sites needs sites or site-column")
 
 
-def load_problem(settings: Settings, device: torch.device, updates: int = 0) -> Problem:
+def load_problem(
+    settings: Settings, device: torch.device, updates: int = 0, stored: Schema | None = None
+) -> Problem:
+    """`stored` is the `Data.description()` of the run that goes on, which the data must fit."""
     check_names(settings)
     if not settings.task:
         if (side := settings.image_size) and not is_table(settings.dataset):  # before decoding
             _size_up(settings, (1, side, side), 2, updates, device)
-        data = _given_data(settings) if given.is_given(settings.dataset) else load_data(settings)
+        data = _data(settings, stored)
         if is_pretrained(settings.model):
             data = adapted(data, settings)
         data = with_own_root(data, settings, converter(data.description(), settings))
@@ -85,6 +90,18 @@ def load_problem(settings: Settings, device: torch.device, updates: int = 0) -> 
     with seeded(0):
         data = with_own_root(data, settings)
     return problem_for(settings, data, device, task, updates)
+
+
+def _data(settings: Settings, stored: Schema | None) -> Data:
+    is_given = given.is_given(settings.dataset)
+    data = _given_data(settings) if is_given else load_data(settings, stored)
+    if stored:
+        require_same_classes(data, stored)
+    elif data.preprocessing.get("kind") == "table":
+        from floa_app.data.tables.migration import fitting_detector  # pandas is slow to import
+
+        data = fitting_detector(data, settings)
+    return data
 
 
 def _given_data(settings: Settings) -> Data:
@@ -145,7 +162,7 @@ def problem_for(
         unpack_for(module, fields)
     _require_room(subject, module, updates, device)
     if settings.initial_model:
-        _load_weights(module, Path(settings.initial_model))
+        _load_weights(module, initial_model_file(settings))
     if settings.augment and data.sample(1)[0].ndim != 4:
         raise InputError("augment needs images of shape (channels, height, width)")
     recipe = Recipe(
@@ -214,7 +231,6 @@ def _task_module(task: Task, subject: str) -> nn.Module:
 
 
 def _load_weights(module: nn.Module, path: Path) -> None:
-    path = path / "model.safetensors" if path.is_dir() else path
     with blame(f"initial-model {path}"):
         state = safetensors.torch.load_file(path)
         module.load_state_dict(state)

@@ -15,33 +15,21 @@ from floa_app.data.folders import read_folder
 from floa_app.data.hub import read_hub
 from floa_app.data.images import Images, resized
 from floa_app.data.named import IMAGE_SETS
-from floa_app.data.schema import read_own_data
+from floa_app.data.schema import Schema, read_own_data
 from floa_app.data.site_files import TABLE_SUFFIXES, SiteFiles, kind_of
 from floa_app.data.site_images import load_site_images
 from floa_app.errors import InputError, blame, unknown
+from floa_app.settings.benchmarks import BENCHMARKS, TABLE_BENCHMARKS, canonical_name
 from floa_app.settings.model import Settings
 
-TABLE_PRESETS = ("adult", "shuttle", "energy", "sports", "uav")
-DATASETS = ["digits", *IMAGE_SETS, *TABLE_PRESETS]
+TABLE_PRESETS = TABLE_BENCHMARKS
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/[\w.-]+)(?::(.+))?")
 
 
-def canonical_name(dataset: str) -> str | None:
-    """The known data set that is meant, in any spelling: CIFAR-10, cifar_10 or cifar10."""
-    spellings = {name.replace("-", ""): name for name in DATASETS}
-    return spellings.get(re.sub(r"[-_ ]", "", dataset.lower()))
-
-
 def is_table(dataset: str) -> bool:
     name = canonical_name(dataset)
-    return name in TABLE_PRESETS or (name is None and Path(dataset).is_file())
-
-
-def is_own(settings: Settings) -> bool:
-    """Whether the data is the user's, and no public data set."""
-    is_path = not canonical_name(settings.dataset) and Path(settings.dataset).exists()
-    return bool(is_path or settings.sites or settings.task)
+    return name in TABLE_BENCHMARKS or (name is None and Path(dataset).is_file())
 
 
 def with_own_root(
@@ -62,8 +50,9 @@ def with_own_root(
     )
 
 
-def load_data(settings: Settings) -> Data:
-    data = _sites(settings) if settings.sites else _dataset(settings)
+def load_data(settings: Settings, stored: Schema | None = None) -> Data:
+    """`stored` is an earlier run's `Data.description()`, by which a table is then read."""
+    data = _sites(settings, stored) if settings.sites else _dataset(settings, stored)
     if settings.site_column and not data.sites:
         raise InputError(
             "site-column is for tables; give other data a folder for each site in sites"
@@ -71,17 +60,17 @@ def load_data(settings: Settings) -> Data:
     return data
 
 
-def _sites(settings: Settings) -> Data:
+def _sites(settings: Settings, stored: Schema | None) -> Data:
     with blame(f"sites {settings.sites}"):
         files = SiteFiles.find(Path(settings.sites))
         if files.kind == "a table":
-            from floa_app.data.tables.loading import load_table
+            from floa_app.data.tables import loading, sources
 
-            return load_table(settings, files)
+            return loading.table_data(sources.Sources.read(settings, files), stored)
         return (load_arrays if files.kind == "arrays" else load_site_images)(settings, files)
 
 
-def _dataset(settings: Settings) -> Data:
+def _dataset(settings: Settings, stored: Schema | None) -> Data:
     dataset, size = settings.dataset, settings.image_size
     name, path = canonical_name(dataset), Path(dataset)
     if not name and path.is_file() and kind_of(path) == "arrays":
@@ -89,7 +78,7 @@ def _dataset(settings: Settings) -> Data:
             return load_arrays(settings)
     if is_table(dataset):
         with blame("dataset"):
-            return _table(name, settings)
+            return _table(name, settings, stored)
     if settings.test_dataset:
         raise InputError(
             "test-dataset is for tables; put test images in a folder test/ beside train/"
@@ -118,19 +107,19 @@ def require_known(dataset: str) -> None:
     """Refuse a bare word that is neither a data set's name nor a path."""
     path = Path(dataset)
     if not (canonical_name(dataset) or path.exists() or len(path.parts) > 1 or path.suffix):
-        raise unknown("dataset", dataset, DATASETS)
+        raise unknown("dataset", dataset, BENCHMARKS)
 
 
-def _table(preset: str | None, settings: Settings) -> Data:
-    from floa_app.data.tables import loading, presets  # pandas is slow to import
+def _table(preset: str | None, settings: Settings, stored: Schema | None) -> Data:
+    from floa_app.data.tables import loading, presets, sources  # pandas is slow to import
 
     if preset is not None:
         if not settings.data_dir or not Path(settings.data_dir).is_dir():
             raise InputError(f"{preset} needs data-dir: a folder with the files from UCI")
-        return presets.PRESETS[preset](Path(settings.data_dir), settings)
+        return presets.load_preset(preset, settings, stored)
     if not settings.dataset.lower().removesuffix(".gz").endswith(TABLE_SUFFIXES):
         raise InputError(f"{settings.dataset} is neither CSV, Parquet, xlsx nor npz, nor a folder")
-    return loading.load_table(settings)
+    return loading.table_data(sources.Sources.read(settings), stored)
 
 
 def _named(name: str, data_dir: str) -> tuple[object, Callable[[], Images]]:

@@ -15,7 +15,7 @@ from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor, nn
 
 from floa_app.data.schema import shown_classes
-from floa_app.data.tables.cells import MISSING
+from floa_app.data.tables.blocks import MISSING
 from floa_app.data.tables.columns import Column
 from floa_app.data.tables.encoding import TableEncoding
 from floa_app.errors import InputError

@@ -1,22 +1,29 @@
 """From one file's cells to numbers, dates or categories."""
 
-from collections import Counter
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
-from decimal import Decimal
 from functools import cached_property
-from numbers import Real
 
 import numpy as np
 import pandas as pd
 
 from floa_app.data.tables import dates, numbers
+from floa_app.data.tables.blocks import MISSING, MISSING_NUMBER, Block, Census, blocks_of
 from floa_app.data.tables.files import Table
-from floa_app.data.tables.headers import tidy
+from floa_app.data.tables.numbers import Votes
 from floa_app.errors import InputError
 
-MISSING = ("", "?", "na", "n/a", "#n/a", "nan", "null")
-_MISSING_NUMBER = (*MISSING, "none", "-", "–", "—")
+_LARGEST = float(np.finfo(np.float32).max)
+_DOUBTFUL_MARK = 'may have a decimal or a thousands mark; set decimal to "." or ","'
+
+
+def any_of(words: Iterable[str]) -> str:
+    """A pattern for `Cells.matches`."""
+    return f"(?:{'|'.join(map(re.escape, words))})"
+
+
+_NO_NUMBER = any_of(MISSING_NUMBER)
 
 
 @dataclass(frozen=True)
@@ -28,202 +35,146 @@ class Conventions:
     not_missing: Collection[str] = ()
 
 
-@dataclass(frozen=True)
-class Census:
-    """How many of a column's cells look like what."""
-
-    filled: int = 0
-    number_like: int = 0
-    bare: int = 0
-    dates: int = 0
-    units: Counter[str] = field(default_factory=Counter)
-
-    def __add__(self, other: "Census") -> "Census":
-        return Census(**{name: own + getattr(other, name) for name, own in vars(self).items()})
-
-    @property
-    def is_numeric(self) -> bool:
-        """Whether most of the values look like numbers. The others are then mistakes."""
-        return 2 * self.number_like >= self.filled
-
-    @property
-    def has_dates(self) -> bool:
-        return 2 * self.dates > self.filled
-
-    @property
-    def unit(self) -> str:
-        """The commonest, if most of the values are numbers and most of those have a unit."""
-        counted = self.units.total()
-        is_quantity = counted > self.bare and 2 * (counted + self.bare) > self.filled
-        return self.units.most_common(1)[0][0] if is_quantity else ""
-
-
-@dataclass(frozen=True)
-class _Column:
-    text: pd.Series
-    """Tidied, and empty where a number is stored."""
-    simple: np.ndarray
-    stored: np.ndarray | None
-    """What a workbook or a Parquet file holds as numbers, which leave no doubt."""
-
-    @classmethod
-    def of(cls, cells: pd.Series) -> "_Column":
-        if cells.dtype.kind in "fiu":
-            stored = cells.astype(float).to_numpy()
-            return cls(pd.Series("", cells.index), np.zeros(len(cells), bool), stored)
-        stored = None
-        if cells.dtype != "str":
-            stored = cells.astype(object).map(_stored_number).astype(float).to_numpy()
-            cells = cells.astype(object).mask(~np.isnan(stored) | cells.isna(), "").map(str)
-        text = cells.astype(str).fillna("")
-        simple = text.str.fullmatch(numbers.SIMPLE).to_numpy()
-        if not simple.all():
-            codes, values = pd.factorize(text[~simple])
-            tidied = np.array([tidy(value).replace("−", "-") for value in values], dtype=object)
-            text = text.copy()
-            text[~simple] = tidied[codes]
-        return cls(text, simple, stored)
-
-    @cached_property
-    def words(self) -> pd.Series:
-        """How often each text comes that is not plainly a number."""
-        return self.text[~self.simple].value_counts()
-
-
 @dataclass
 class Cells:
-    """Reads a table's columns. A value that is missing is NaN, or empty text."""
+    """Reads a table's columns as arrays. A value that is missing is NaN, or empty text."""
 
     table: Table
     conventions: Conventions = field(default_factory=Conventions)
-    _columns: dict[str, _Column] = field(default_factory=dict)
-    _values: dict[str, pd.Series] = field(default_factory=dict)
     _censuses: dict[str, Census] = field(default_factory=dict)
-    _categories: dict[tuple[str, bool], pd.Series] = field(default_factory=dict)
+    _categories: dict[tuple[str, bool], np.ndarray] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.table.frame)
 
     def text(self, name: str) -> pd.Series:
-        return self._column(name).text
+        """Tidied, and empty where a workbook or a Parquet file holds a number."""
+        block, span = self._places[name]
+        return block.text.iloc[span]
 
-    def words(self, name: str) -> pd.Series:
-        return self._column(name).words
+    def written(self, name: str) -> np.ndarray:
+        """As the file spells it."""
+        cells = self.table.frame[name]
+        if pd.api.types.infer_dtype(cells, skipna=False) != "string":
+            cells = cells.astype(str)
+        return np.asarray(cells.to_numpy(object, na_value=""))
+
+    def matches(self, name: str, pattern: str) -> np.ndarray:
+        """Which cells have a tidied text of that pattern, and are not plainly numbers."""
+        block, span = self._places[name]
+        return block.matches(pattern, span)
 
     def census(self, name: str) -> Census:
         if name not in self._censuses:
-            self._censuses[name] = self._counted(name)
+            block, span = self._places[name]
+            self._censuses[name] = block.census(span)
         return self._censuses[name]
 
-    def categories(self, name: str, as_written: bool = False) -> pd.Series:
+    def categories(self, name: str, as_written: bool = False) -> np.ndarray:
         """Text in one spelling, with 1.0 as 1 and no full stop. `as_written` keeps 1.10 and 01."""
         if (name, as_written) not in self._categories:
-            self._categories[name, as_written] = self._spelt(name, as_written)
+            self._categories[name, as_written] = (
+                self._as_written(name) if as_written else self._spelt(name)
+            )
         return self._categories[name, as_written]
 
-    def values(self, name: str) -> pd.Series:
+    def values(self, name: str) -> np.ndarray:
         """NaN for all that is no number."""
-        if name not in self._values:
-            own = self._column(name)
-            found = numbers.values_of(own.text, own.simple, self._mark)
-            if own.stored is not None:
-                found = np.where(np.isnan(found), own.stored, found)
-            self._values[name] = pd.Series(found, own.text.index)
-        return self._values[name]
+        block, span = self._places[name]
+        return block.values(self._mark)[span]
 
-    def numbers(self, name: str, unit: str | None = None) -> pd.Series:
+    def numbers(self, name: str, unit: str | None = None) -> np.ndarray:
         values, problem = self.values(name), "is not a usable number"
         if unit:
-            digits, units = numbers.quantities(self.text(name))
-            digits, problem = digits.where(units == unit, ""), f"is not a number of {unit!r}"
-            # Such a column is text to a spreadsheet, which leaves its marks as they were typed.
-            votes, _ = numbers.votes_in(digits, semicolons=False)
-            others = self._texts if votes.point == votes.comma else {}
-            mark = self._decided_mark({**others, name: digits})
-            values = values.fillna(numbers.plain(digits, mark).astype(float))
-        self._require_read(name, values.where(values.abs() <= np.finfo(np.float32).max), problem)
+            values = np.where(np.isnan(values), self._quantities(name, unit), values)
+            problem = f"is not a number of {unit!r}"
+        self._require_read(name, np.abs(values) <= _LARGEST, problem)
         return values
 
-    def days(self, name: str, usual_order: str | None = None) -> pd.Series:
+    def days(self, name: str, usual_order: str | None = None) -> np.ndarray:
         text = self.text(name)
         order = dates.order_shown(text) or self.conventions.date_order or usual_order or ""
-        if not order and (doubtful := dates.depend_on_order(text)).any():
+        if not order and (doubtful := dates.depend_on_order(text).to_numpy()).any():
             advice = "set date-order to day-first or month-first"
             raise self.fault(doubtful, name, f"may have the day or the month first; {advice}")
-        days = dates.days_of(text, order)
-        self._require_read(name, days, "is not a date like the others")
+        days = np.asarray(dates.days_of(text, order), float)
+        self._require_read(name, ~np.isnan(days), "is not a date like the others")
         return days
 
-    def fault(self, where: pd.Series, name: str, problem: str) -> InputError:
-        row = where.idxmax()
+    def fault(self, where: np.ndarray, name: str, problem: str) -> InputError:
+        """Names the file, the row and the text of the first of these cells."""
+        row = self.table.frame.index[where.argmax()]
         value = str(self.table.frame.at[row, name])[:60]
         return InputError(f"{self.table.path}, row {row}, column {name!r}: {value!r} {problem}")
 
-    def _counted(self, name: str) -> Census:
-        own = self._column(name)
-        bare = int(own.simple.sum()) + (0 if own.stored is None else (~np.isnan(own.stored)).sum())
-        counts = own.words.drop(list(_MISSING_NUMBER), errors="ignore")
-        text = counts.index.to_series()
-        digits, units = numbers.quantities(text)
-        return Census(
-            bare + counts.sum(),
-            bare + counts[text.str.fullmatch(numbers.NUMBER_LIKE)].sum(),
-            bare + counts[(digits != "") & (units == "")].sum(),
-            counts[dates.are_dates(text)].sum(),
-            Counter(counts[units != ""].groupby(units).sum().to_dict()),
-        )
+    def _spelt(self, name: str) -> np.ndarray:
+        block, span = self._places[name]
+        missing = set(MISSING).difference(self.conventions.not_missing)
+        codes, present = pd.factorize(block.codes[span])
+        words = ["" if own in missing else own.rstrip(".") for own in block.word_array[present]]
+        spelt, values = np.array(words, object)[codes], self.values(name)
+        if (are_numbers := ~np.isnan(values)).any():
+            codes, distinct = pd.factorize(values[are_numbers])
+            spelt[are_numbers] = np.array([f"{own:.15g}" for own in distinct], object)[codes]
+        return np.asarray(spelt)
 
-    def _spelt(self, name: str, as_written: bool) -> pd.Series:
-        text, values = self.text(name), self.values(name)
-        missing = [word for word in MISSING if word not in self.conventions.not_missing]
-        spelt = text.mask(text.isin(missing), "").str.rstrip(".")
-        codes, distinct = pd.factorize(values, use_na_sentinel=False)
-        shortest = distinct.map("{:.15g}".format).astype(str)[codes]
-        spelt = spelt.mask(values.notna(), shortest.to_numpy())
-        if as_written:
-            written = numbers.plain(text, self._mark).str.replace(r"^\+|\.0*$", "", regex=True)
-            spelt = written.fillna(spelt)
-        return spelt.astype(str)
+    def _as_written(self, name: str) -> np.ndarray:
+        if np.isnan(self.values(name)).all():
+            return self.categories(name)
+        codes, distinct = pd.factorize(self.text(name))
+        written = numbers.plain(pd.Series(distinct, dtype=str), self._mark)
+        written = written.str.replace(r"^\+|\.0*$", "", regex=True)
+        found = written.to_numpy(object)[codes]
+        return np.where(written.notna().to_numpy()[codes], found, self.categories(name))
 
-    def _require_read(self, name: str, read: pd.Series, problem: str) -> None:
-        unread = read.isna()
-        wrong = self.values(name)[unread].notna() | ~self.text(name)[unread].isin(_MISSING_NUMBER)
+    def _quantities(self, name: str, unit: str) -> np.ndarray:
+        """Such a column is text to a spreadsheet, which leaves its marks as they were typed."""
+        digits, units = numbers.quantities(self.text(name))
+        digits = digits.where(units == unit, "").reset_index(drop=True)
+        votes, doubtful = numbers.votes_in(digits, self._has_semicolons)
+        if not self.conventions.decimal and not votes.mark:
+            votes = self._votes
+            if not votes.mark and len(doubtful):
+                raise self.fault(digits.index == doubtful.index[0], name, _DOUBTFUL_MARK)
+        mark = self.conventions.decimal or votes.mark or "."
+        return np.asarray(numbers.plain(digits, mark).astype(float))
+
+    def _require_read(self, name: str, are_read: np.ndarray, problem: str) -> None:
+        if are_read.all():
+            return
+        wrong = ~are_read & ~(np.isnan(self.values(name)) & self.matches(name, _NO_NUMBER))
         if wrong.any():
             advice = "mend it, or list the column in categorical-columns"
             raise self.fault(wrong, name, f"{problem}; {advice}")
 
-    def _column(self, name: str) -> _Column:
-        if name not in self._columns:
-            self._columns[name] = _Column.of(self.table.frame[name])
-        return self._columns[name]
+    @cached_property
+    def _blocks(self) -> list[Block]:
+        return blocks_of(self.table.frame)
+
+    @cached_property
+    def _places(self) -> dict[str, tuple[Block, slice]]:
+        return {name: (block, span) for block in self._blocks for name, span in block.spans()}
 
     @property
-    def _texts(self) -> dict[str, pd.Series]:
-        return {name: self.text(name) for name in self.table.frame.columns}
+    def _has_semicolons(self) -> bool:
+        return self.table.delimiter == ";"
 
     @cached_property
     def _mark(self) -> str:
-        return self._decided_mark(self._texts)
+        return self.conventions.decimal or self._decided_mark()
 
-    def _decided_mark(self, texts: dict[str, pd.Series]) -> str:
+    def _decided_mark(self) -> str:
         """The decimal mark that fits more cells. 1,234 fits both, so it alone decides nothing."""
-        if self.conventions.decimal:
-            return self.conventions.decimal
-        semicolons = self.table.delimiter == ";"
-        if not semicolons and not any(map(numbers.could_have_decimal_commas, texts.values())):
+        texts = (block.text for block in self._blocks)
+        if not self._has_semicolons and not any(map(numbers.could_have_decimal_commas, texts)):
             return "."
-        votes, doubt = numbers.Votes(), None
-        for name, text in texts.items():
-            own, doubtful = numbers.votes_in(text, semicolons)
-            votes, doubt = votes + own, doubt or ((doubtful != "", name) if len(doubtful) else None)
-        if doubt and votes.point == votes.comma:
-            raise self.fault(
-                *doubt, 'may have a decimal or a thousands mark; set decimal to "." or ","'
-            )
-        return "," if votes.comma > votes.point else "."
+        for block in self._blocks if not self._votes.mark else ():
+            if len(doubtful := numbers.votes_in(block.text, self._has_semicolons)[1]):
+                column, row = divmod(doubtful.index[0], len(self))
+                raise self.fault(np.arange(len(self)) == row, block.names[column], _DOUBTFUL_MARK)
+        return self._votes.mark or "."
 
-
-def _stored_number(cell: object) -> float:
-    return (
-        float(cell) if isinstance(cell, Real | Decimal) and not isinstance(cell, bool) else np.nan
-    )
+    @cached_property
+    def _votes(self) -> Votes:
+        each = (numbers.votes_in(block.text, self._has_semicolons)[0] for block in self._blocks)
+        return sum(each, Votes())

@@ -38,29 +38,31 @@ class Column(BaseModel):
     def shown_categories(self) -> list[str]:
         return self.spellings or self.categories or []
 
-    def values(self, cells: Cells) -> pd.Series:
+    def values(self, cells: Cells) -> np.ndarray:
         """Numbers, or a date's days since 1970."""
         if self.text:
-            return self.texts(cells).str.len().astype(float)
+            return np.asarray(self.texts(cells).str.len(), float)
         if self.cycles is not None:
             return cells.days(self.name, self.date_order)
         return cells.numbers(self.name, self.unit)
 
     def texts(self, cells: Cells) -> pd.Series:
         texts = cells.table.frame[self.name].astype(str).fillna("").str.strip()
-        if (texts == "").any():
-            raise cells.fault(texts == "", self.name, "is an empty text; mend or remove the row")
+        if (empty := (texts == "").to_numpy()).any():
+            raise cells.fault(empty, self.name, "is an empty text; mend or remove the row")
         return texts
 
     def codes(self, cells: Cells) -> np.ndarray:
         """Each row's category, and -1 for one that training lacks."""
-        found = cells.categories(self.name, bool(self.as_written))
-        return pd.Index(self.categories).get_indexer(found)
+        codes, found = pd.factorize(cells.categories(self.name, bool(self.as_written)))
+        positions = {category: k for k, category in enumerate(self.categories or ())}
+        return np.take([positions.get(category, -1) for category in found], codes)
 
     def encode(self, cells: Cells) -> np.ndarray:
         if self.categories is not None:
             return self.codes(cells)[:, None] == np.arange(len(self.categories))
-        values = self.values(cells).to_numpy()
+        values = self.values(cells)
         phases = [2 * np.pi * (values / period % 1) for period in self.cycles or ()]
         waves = [wave(phase) for phase in phases for wave in (np.sin, np.cos)]
-        return np.nan_to_num(np.column_stack([(values - self.mean) / self.std, *waves]))
+        inputs = np.array([(values - self.mean) / self.std, *waves]).T
+        return np.where(np.isnan(inputs), 0, inputs)

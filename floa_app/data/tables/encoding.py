@@ -6,12 +6,11 @@ from difflib import get_close_matches
 from typing import Literal
 
 import numpy as np
-import pandas as pd
 import torch
 from pydantic import BaseModel
 
 from floa_app.data.examples import TensorExamples
-from floa_app.data.tables.cells import Cells, Conventions
+from floa_app.data.tables.cells import Cells, Conventions, any_of
 from floa_app.data.tables.columns import Column
 from floa_app.data.tables.files import Table
 from floa_app.data.tables.headers import Header
@@ -27,6 +26,8 @@ class TableEncoding(BaseModel):
     features: list[Column]
     targets: list[Column]
     not_missing: list[str] | None = None
+    keeps_totals: bool | None = None
+    """Whether rows of totals are examples in training, as they were in the first release."""
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -40,7 +41,7 @@ class TableEncoding(BaseModel):
         return Cells(table, replace(conventions, not_missing=self.not_missing or ()))
 
     def inputs(self, cells: Cells) -> torch.Tensor:
-        _require_columns(cells, self.features)
+        require_columns(cells, self.features)
         if self.features[0].text:
             require_memory(3 * TEXT_BYTES * len(cells), "the texts", "leave out rows")
             return as_bytes(self.features[0].texts(cells))
@@ -53,37 +54,37 @@ class TableEncoding(BaseModel):
         return _side_by_side(cells, self.features)
 
     def examples(self, cells: Cells) -> TensorExamples:
-        _require_columns(cells, self.targets)
+        require_columns(cells, self.targets)
         for column in (own for own in self.targets if not own.text):
             require_labels(cells, column.name, bool(self.classes))
         if not self.classes:
             return TensorExamples(self.inputs(cells), _side_by_side(cells, self.targets))
         codes = self.targets[0].codes(cells)
         if (codes < 0).any():
-            strangers = pd.Series(codes < 0, cells.table.frame.index)
             raise cells.fault(
-                strangers, self.targets[0].name, "is a label that the training data lacks"
+                codes < 0, self.targets[0].name, "is a label that the training data lacks"
             )
         return TensorExamples(self.inputs(cells), torch.from_numpy(codes.astype(np.int64)))
 
 
 def require_labels(cells: Cells, name: str, classes: bool = True) -> None:
     census = cells.census(name)
-    words = cells.text(name).isin(cells.conventions.not_missing) & classes
-    if census.is_numeric and not (census.unit or census.has_dates or words.any()):
-        missing = cells.numbers(name).isna()
+    words = cells.conventions.not_missing if classes else ()
+    has_words = words and cells.matches(name, any_of(words)).any()
+    if census.is_numeric and not (census.unit or census.has_dates or has_words):
+        missing = np.isnan(cells.numbers(name))
     elif classes:
         missing = cells.categories(name) == ""
     else:
-        missing = cells.numbers(name, census.unit).isna()
+        missing = np.isnan(cells.numbers(name, census.unit))
     if missing.any():
-        word = str(cells.table.frame.at[missing.idxmax(), name]).strip()
-        may_be_class = cells.text(name)[missing.idxmax()] and not census.is_numeric
+        word = str(cells.table.frame[name].iloc[missing.argmax()]).strip()
+        may_be_class = cells.text(name).iloc[missing.argmax()] and not census.is_numeric
         way = f", or if it is a class, set not-missing={word}" if may_be_class else ""
         raise cells.fault(missing, name, f"is no label; mend or remove the row{way}")
 
 
-def _require_columns(cells: Cells, columns: Sequence[Column]) -> None:
+def require_columns(cells: Cells, columns: Sequence[Column]) -> None:
     present, wanted = set(cells.table.frame.columns), {column.name for column in columns}
     if absent := sorted(wanted - present):
         near = get_close_matches(absent[0], present - wanted, n=1)

@@ -24,6 +24,8 @@ MOST_CELLS = 100_000_000
 _DELIMITERS = ",;\t|"
 _ROWS_ABOVE_THE_HEADER = 30
 _CELLS_AT_ONCE = 200_000
+_WIDE = 500
+_MOST_OBJECTS = 10_000_000
 _BYTES_A_CELL = 20  # beside its text, until it is an input
 
 
@@ -132,13 +134,15 @@ def _record(lines: Sequence[str], start: int, delimiter: str) -> tuple[list[str]
 
 
 def _parse(content: bytes, delimiter: str, header: Sequence[str], skipped: int) -> pd.DataFrame:
-    _require_small(len(content), content.count(delimiter.encode()))
+    _require_small(len(content), cells := content.count(delimiter.encode()))
     width = max(k for k, name in enumerate(header) if tidy(name)) + 1
     rows = _rows(islice(_lines(content), skipped, None), delimiter, width, skipped)
     # A piece at a time, since pandas keeps text in an eighth of the room if it has Arrow.
+    # Then each column is an array of its own, which for thousands of them takes too long.
+    dtype = object if width > _WIDE and cells <= _MOST_OBJECTS else str
     pieces = []
     while piece := dict(islice(rows, max(100, _CELLS_AT_ONCE // width))):
-        pieces.append(pd.DataFrame(np.array(list(piece.values()), object), list(piece), dtype=str))
+        pieces.append(pd.DataFrame(np.array([*piece.values()], object), list(piece), dtype=dtype))
     frame = pd.concat(pieces) if pieces else pd.DataFrame(columns=range(width))
     return frame.set_axis(list(header[:width]), axis=1)
 
@@ -173,6 +177,8 @@ def _without_blanks(frame: pd.DataFrame) -> pd.DataFrame:
     for name in frame.columns:
         cells = frame[name].loc[blank]
         blank = blank[cells.isna() | cells.isin(["", " "])]
+        if blank.empty:
+            break
     if len(blank) == len(frame):
         raise InputError("it has no rows below its header")
     return frame.drop(blank) if len(blank) else frame

@@ -12,11 +12,11 @@ from floa_app.data.tables import advice, dates
 from floa_app.data.tables.columns import Column
 from floa_app.data.tables.encoding import TableEncoding
 from floa_app.data.tables.stack import Stack
-from floa_app.errors import InputError, unknown
+from floa_app.errors import InputError
 from floa_app.settings.model import Settings
 
-MOST_CATEGORIES = 1000
 _SURELY_CLASSES = 30
+_ROWS_A_CATEGORY = 10
 
 
 @dataclass
@@ -25,9 +25,10 @@ class Fitter:
     labels: Sequence[str]
     settings: Settings
 
-    def fit(self, rows: np.ndarray) -> TableEncoding:
+    def fit(self, rows: np.ndarray, names: Sequence[str]) -> TableEncoding:
+        """`names` are the columns to take as inputs."""
         encoding = TableEncoding(
-            features=self._features(rows),
+            features=self._features(rows, names),
             targets=[self._target(name, rows) for name in self.labels],
             not_missing=names_in(self.settings.not_missing) or None,
         )
@@ -37,39 +38,32 @@ class Fitter:
             )
         return encoding
 
-    def _features(self, rows: np.ndarray) -> list[Column]:
-        if texts := self.columns_in(self.settings.text_column):
+    @cached_property
+    def candidates(self) -> list[str]:
+        """The columns that no setting gives another part. Sorted, so that their order is moot."""
+        own = self.settings
+        settings = own.ignore_columns, own.site_column, own.group_column, own.text_column
+        taken = {name for setting in settings for name in self.stack.columns_in(setting)}
+        return sorted(set(self.stack.columns) - {*self.labels, *taken})
+
+    @cached_property
+    def classes(self) -> np.ndarray | None:
+        """Each row's class, unless it is a regression."""
+        name = self.labels[0]
+        if not self._has_classes():
+            return None
+        return self.stack.categories(name, bool(self._equal_codes(name)))
+
+    def _features(self, rows: np.ndarray, names: Sequence[str]) -> list[Column]:
+        if texts := self.stack.columns_in(self.settings.text_column):
             if len(texts) > 1:
                 raise InputError("text-column takes one column")
             return [Column(name=texts[0], title=self.stack.title(texts[0]), text=True)]
-        categorical = self.columns_in(self.settings.categorical_columns)
-        ignored = self.columns_in(self.settings.ignore_columns)
-        ignored += self.columns_in(self.settings.site_column)
-        # Sorted, so that the order of a file's columns does not change the result.
-        names = sorted(set(self.stack.columns) - {*self.labels, *ignored})
-        if not names:
-            raise InputError("no column is left to predict from")
+        categorical = set(self.stack.columns_in(self.settings.categorical_columns))
         return [
             self._categories(name, rows) if name in categorical else self._feature(name, rows)
             for name in names
         ]
-
-    def columns_in(self, setting: str) -> list[str]:
-        names = names_in(setting, self.stack.columns)
-        if strangers := [name for name in names if name not in self.stack.columns]:
-            raise unknown("column", strangers[0], self.stack.columns)
-        return names
-
-    @cached_property
-    def classes(self) -> pd.Series | None:
-        """Each row's class, unless it is a regression."""
-        name = self.labels[0]
-        return self.stack.categories(name, self._as_written(name)) if self._has_classes() else None
-
-    @property
-    def _is_current(self) -> bool:
-        """Version 1 knows no units and no dates, and takes 1.10 for 1.1."""
-        return self.settings.table_version > 1
 
     def _has_classes(self) -> bool:
         objective, name = self.settings.objective, self.labels[0]
@@ -77,62 +71,75 @@ class Fitter:
             raise InputError("a classification takes one label column")
         if objective != "auto" or len(self.labels) > 1:
             return objective == "classification"
-        census = self.stack.census(name)
-        if census.unit and self._is_current:
-            few = self.stack.categories(name).nunique() <= _SURELY_CLASSES
-            return few and not census.is_numeric
-        if not census.is_numeric:
+        is_numeric = self.stack.census(name).is_numeric
+        if self._unit(name):
+            return len(set(self.stack.categories(name))) <= _SURELY_CLASSES and not is_numeric
+        if not is_numeric:
             return True
-        values = self.stack.joined(lambda part: part.numbers(name)).dropna()
-        if (values % 1 != 0).any():
-            if values.nunique() <= _SURELY_CLASSES:
-                self.stack.warnings += advice.on_codes_as_numbers(self.stack, name)
+        values = np.unique(self.stack.joined(lambda part: part.numbers(name)))
+        if (values % 1 > 0).any():
+            if len(values) <= _SURELY_CLASSES:
+                self._require_no_codes(name)
             return False
-        if values.nunique() > _SURELY_CLASSES:
+        if len(values) > _SURELY_CLASSES:
             raise InputError(
-                f"the label {name!r} has {values.nunique()} different whole numbers; "
+                f"the label {name!r} has {len(values)} different whole numbers; "
                 "set objective to classification or regression"
             )
         return True
+
+    def _require_no_codes(self, name: str) -> None:
+        if codes := self._equal_codes(name):
+            raise InputError(
+                f"the label {name!r} has both {' and '.join(codes)}; set objective=classification "
+                "if they are different codes, or objective=regression if they are one number"
+            )
 
     def _target(self, name: str, rows: np.ndarray) -> Column:
         if self.settings.objective == "next-word":
             return self._numbers(Column(name=name, text=True), rows)
         if self.classes is None:
-            unit = self.stack.census(name).unit if self._is_current else ""
-            return self._numbers(Column(name=name, unit=unit or None), rows)
+            return self._numbers(Column(name=name, unit=self._unit(name)), rows)
         self.stack.warnings += advice.on_classes(self.stack, name, self.classes)
         return self._categories(name, rows)
 
     def _feature(self, name: str, rows: np.ndarray) -> Column:
         census = self.stack.census(name)
-        if self._is_current and (census.has_dates or census.unit):
+        if census.has_dates or census.unit:
             try:
                 if census.has_dates:
                     return self._dates(name, rows)
                 return self._numbers(Column(name=name, unit=census.unit), rows)
-            except InputError as cause:
-                if census.is_numeric or _are_too_many(self.stack.categories(name).iloc[rows]):
+            except InputError:
+                if census.is_numeric or not self._may_be_categories(name, rows):
                     raise
-                self.stack.warnings.append(f"The column {name!r} is read as categories: {cause}.")
         elif census.is_numeric:
-            column = self._numbers(Column(name=name), rows)
-            self.stack.warnings += advice.on_row_numbers(name, self.stack.joined(column.values))
-            return column
+            return self._numbers(Column(name=name), rows)
         return self._categories(name, rows)
 
+    def _may_be_categories(self, name: str, rows: np.ndarray) -> bool:
+        """Whether a few texts come again and again, as `5 mg`, `10 mg` and `placebo` do."""
+        count = len(set(self.stack.categories(name)[rows]))
+        are_few = count <= min(_SURELY_CLASSES, len(rows) / _ROWS_A_CATEGORY)
+        return are_few and not self.stack.census(name).has_dates
+
+    def _unit(self, name: str) -> str | None:
+        return self.stack.census(name).unit or None
+
     def _numbers(self, column: Column, rows: np.ndarray) -> Column:
-        values = self.stack.joined(column.values).iloc[rows]
-        column.title = self.stack.title(column.name)
-        if values.notna().any():
-            column.mean, column.std = float(values.mean()), float(values.std(ddof=0)) or 1.0
+        values = self.stack.joined(column.values)[rows]
+        column.title, filled = self.stack.title(column.name), ~np.isnan(values)
+        if count := np.count_nonzero(filled):
+            mean = np.where(filled, values, 0).sum() / count
+            variance = np.where(filled, (values - mean) ** 2, 0).sum() / count
+            column.mean, column.std = float(mean), float(np.sqrt(variance)) or 1.0
         return column
 
     def _dates(self, name: str, rows: np.ndarray) -> Column:
         column = self._numbers(Column(name=name, cycles=[]), rows)
         orders = {dates.order_shown(part.text(name)) for part in self.stack.parts} - {""}
         column.date_order = orders.pop() if len(orders) == 1 else self.settings.date_order or None
-        days = self.stack.joined(column.values).iloc[rows].dropna()
+        days = pd.Series(self.stack.joined(column.values)[rows]).dropna()
         # A cycle that the data does not go round would only repeat the date itself.
         column.cycles = [
             period
@@ -142,17 +149,9 @@ class Fitter:
         return column
 
     def _categories(self, name: str, rows: np.ndarray) -> Column:
-        as_written = self._as_written(name)
-        found = self.stack.categories(name, as_written).iloc[rows]
-        if _are_too_many(found):
-            raise InputError(
-                f"the column {name!r} has {found.nunique():,} different texts, too many to be "
-                "categories; if it holds names or ids, list it in ignore-columns"
-            )
-        if as_written:
-            self.stack.warnings += advice.on_codes(self.stack, name)
-        categories = sorted(found.unique(), key=lambda text: (len(text) * text.isdecimal(), text))
-        spellings = self.stack.spellings(name, found)
+        as_written = bool(self._equal_codes(name))
+        spellings = self.stack.spellings(name, self.stack.categories(name, as_written), rows)
+        categories = sorted(spellings, key=lambda text: (len(text) * text.isdecimal(), text))
         return Column(
             name=name,
             categories=categories,
@@ -161,10 +160,13 @@ class Fitter:
             as_written=as_written or None,
         )
 
-    def _as_written(self, name: str) -> bool:
-        return self._is_current and bool(advice.equal_codes(self.stack, name))
-
-
-def _are_too_many(categories: pd.Series) -> bool:
-    count = categories.nunique()
-    return count > MOST_CATEGORIES or _SURELY_CLASSES < count > 0.9 * len(categories)
+    def _equal_codes(self, name: str) -> list[str]:
+        """Two ways in which the column writes one number, such as 1.1 and 1.10, if it has any."""
+        if np.isnan(self.stack.values(name)).all():
+            return []
+        values, codes = (self.stack.categories(name, written) for written in (False, True))
+        first: dict[str, str] = {}
+        for value, code in dict.fromkeys(zip(values, codes, strict=True)):
+            if first.setdefault(value, code) != code:
+                return sorted([first[value], code])
+        return []

@@ -34,6 +34,11 @@ class Votes:
     def __add__(self, other: "Votes") -> "Votes":
         return Votes(self.point + other.point, self.comma + other.comma)
 
+    @property
+    def mark(self) -> str:
+        """The one that fits more cells, and empty if neither does."""
+        return "" if self.point == self.comma else "," if self.comma > self.point else "."
+
 
 def could_have_decimal_commas(text: pd.Series) -> bool:
     return bool(text.str.contains(r",|\.\d{3}\.").any())

@@ -8,9 +8,11 @@ import torch
 
 from floa_app.data.examples import Data, TensorExamples
 from floa_app.data.holdout import hold_out
+from floa_app.data.schema import Schema
 from floa_app.data.tables.files import read_table
 from floa_app.data.tables.headers import Header
 from floa_app.data.tables.loading import table_data
+from floa_app.data.tables.sources import Sources
 from floa_app.errors import InputError, blame
 from floa_app.settings.model import Settings
 
@@ -37,19 +39,19 @@ def _tables(
     labels: Sequence[str],
     settings: Settings,
     columns: Sequence[str] = (),
-) -> Data:
+) -> Sources:
     test = Path(settings.test_dataset) if settings.test_dataset else test
     tested = read_table(test, Header(labels), columns) if test else None
-    return table_data([read_table(train, Header(labels), columns)], tested, labels, settings)
+    return Sources([read_table(train, Header(labels), columns)], tested, labels, settings)
 
 
-def adult(folder: Path, settings: Settings) -> Data:
+def adult(folder: Path, settings: Settings) -> Sources:
     train = _need(folder, "adult.data", "adult.csv")
     test = _find(folder, "adult.test") if ".data" in train.name else None
     return _tables(train, test, ["target"], settings, _ADULT.split())
 
 
-def shuttle(folder: Path, settings: Settings) -> Data:
+def shuttle(folder: Path, settings: Settings) -> Sources:
     train, test = (
         _need(folder, "shuttle.trn", "shuttle-train.txt"),
         _need(folder, "shuttle.tst", "shuttle-test.txt"),
@@ -57,7 +59,7 @@ def shuttle(folder: Path, settings: Settings) -> Data:
     return _tables(train, test, ["class"], settings, [*(f"a{k}" for k in range(1, 10)), "class"])
 
 
-def energy(folder: Path, settings: Settings) -> Data:
+def energy(folder: Path, settings: Settings) -> Sources:
     return _tables(_need(folder, "ENB2012_data.xlsx", "energy.xlsx"), None, ["y1", "y2"], settings)
 
 
@@ -106,10 +108,15 @@ def _matrices(train: np.ndarray, test: np.ndarray, classes: Sequence[str]) -> Da
     )
 
 
-PRESETS: dict[str, Callable[[Path, Settings], Data]] = {
+_PRESETS: dict[str, Callable[[Path, Settings], Data | Sources]] = {
     "adult": adult,
     "shuttle": shuttle,
     "energy": energy,
     "sports": sports,
     "uav": uav,
 }
+
+
+def load_preset(name: str, settings: Settings, stored: Schema | None) -> Data:
+    found = _PRESETS[name](Path(settings.data_dir), settings)
+    return table_data(found, stored) if isinstance(found, Sources) else found

@@ -19,6 +19,8 @@ from floa_app.settings.model import Settings
 
 def with_common_columns(tables: Sequence[Table], ignored: str) -> tuple[list[Table], list[str]]:
     """All with the columns that half of them have, and warnings. No file changes the others'."""
+    if len(tables) == 1:
+        return list(tables), []
     counts = Counter(name for table in tables for name in table.frame.columns)
     unused = names_in(ignored, counts)
     common = [name for name, count in counts.items() if 2 * count >= len(tables) or name in unused]
@@ -27,7 +29,7 @@ def with_common_columns(tables: Sequence[Table], ignored: str) -> tuple[list[Tab
         absent = [name for name in common if name not in table.frame]
         if lacked := ", ".join(repr(name) for name in absent if name not in unused):
             warnings.append(f"{table.path} lacks {lacked}; its values there count as missing.")
-        if extra := ", ".join(repr(name) for name in table.frame.columns if name not in common):
+        if extra := ", ".join(map(repr, table.frame.columns.difference(common, sort=False))):
             warnings.append(f"{table.path} has {extra}, unlike most sites; that is left out.")
         alike.append(table.with_frame(table.frame.assign(**dict.fromkeys(absent, ""))[common]))
     return alike, warnings
@@ -66,5 +68,5 @@ def with_tested(sites: Sites, test: Cells, columns: Sequence[str]) -> Sites:
     return replace(sites, names=names, of_test=pd.Index(known + new).get_indexer(found))
 
 
-def _sites_in(stack: Stack, column: str) -> pd.Series:
+def _sites_in(stack: Stack, column: str) -> np.ndarray:
     return stack.categories(column, as_written=True)

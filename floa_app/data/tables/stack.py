@@ -2,10 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
+import numpy as np
 import pandas as pd
 
-from floa_app.data.tables.cells import Cells, Census
+from floa_app.data.names import names_in
+from floa_app.data.tables.blocks import Census
+from floa_app.data.tables.cells import Cells
+from floa_app.errors import unknown
 
 
 @dataclass
@@ -16,34 +21,49 @@ class Stack:
     def __len__(self) -> int:
         return sum(map(len, self.parts))
 
-    @property
+    @cached_property
     def columns(self) -> list[str]:
         return list(self.parts[0].table.frame.columns)
 
-    def joined(self, read: Callable[[Cells], pd.Series]) -> pd.Series:
-        return pd.concat(map(read, self.parts), ignore_index=True)
+    def columns_in(self, setting: str) -> list[str]:
+        """Those that a setting names."""
+        names = names_in(setting, known := set(self.columns))
+        if strangers := [name for name in names if name not in known]:
+            raise unknown("column", strangers[0], known)
+        return names
+
+    def joined(self, read: Callable[[Cells], np.ndarray]) -> np.ndarray:
+        first, *others = map(read, self.parts)
+        return np.concatenate([first, *others]) if others else first
 
     def census(self, name: str) -> Census:
-        return sum((part.census(name) for part in self.parts), Census())
+        first, *others = (part.census(name) for part in self.parts)
+        return sum(others, first)
 
-    def categories(self, name: str, as_written: bool = False) -> pd.Series:
+    def categories(self, name: str, as_written: bool = False) -> np.ndarray:
         return self.joined(lambda part: part.categories(name, as_written))
+
+    def values(self, name: str) -> np.ndarray:
+        """NaN for all that is no number."""
+        return self.joined(lambda part: part.values(name))
 
     def title(self, name: str) -> str:
         return next(filter(None, (part.table.titles.get(name) for part in self.parts)), name)
 
-    def spellings(self, name: str, categories: pd.Series) -> dict[str, str]:
-        """For each of the `categories` of some rows, how the files spell it most often."""
-        written = self.joined(lambda part: part.table.frame[name].astype(str).fillna(""))
-        pairs = pd.DataFrame({"category": categories, "written": written[categories.index]})
-        commonest = pairs.value_counts(sort=False).sort_values(ascending=False, kind="stable")
-        return {category: text.strip() for category, text in reversed(commonest.index)}
+    def spellings(
+        self, name: str, categories: np.ndarray, rows: np.ndarray | slice = slice(None)
+    ) -> dict[str, str]:
+        """For each category in these rows, how the files spell it most often."""
+        written, found = self.joined(lambda part: part.written(name))[rows], categories[rows]
+        pairs = pd.factorize(written)[0] * len(found) + pd.factorize(found)[0]
+        _, firsts, counts = np.unique(pairs, return_index=True, return_counts=True)
+        return {found[row]: written[row].strip() for row in firsts[np.lexsort((-firsts, counts))]}
 
-    def fault(self, where: pd.Series, name: str, problem: str) -> str:
+    def fault(self, where: np.ndarray, name: str, problem: str) -> str:
         """Names the file and the row of the first of these cells."""
-        position = int(where.idxmax())
+        position = int(where.argmax())
         for part in self.parts:
             if position < len(part):
                 break
             position -= len(part)
-        return str(part.fault(pd.Series(True, part.table.frame.index[[position]]), name, problem))
+        return str(part.fault(np.arange(len(part)) == position, name, problem))

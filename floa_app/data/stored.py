@@ -1,0 +1,34 @@
+"""The description of its data that an earlier run or model stored."""
+
+import json
+from pathlib import Path
+
+import safetensors
+
+from floa_app.data.examples import Data
+from floa_app.data.schema import Schema
+from floa_app.errors import InputError, blame
+from floa_app.settings.model import Settings
+
+
+def initial_model_file(settings: Settings) -> Path:
+    path = Path(settings.initial_model)
+    return path / "model.safetensors" if path.is_dir() else path
+
+
+def initial_description(settings: Settings) -> Schema | None:
+    """What `initial-model` was trained on. None without one, or for a file of bare weights."""
+    if not settings.initial_model:
+        return None
+    path = initial_model_file(settings)
+    with blame(f"initial-model {path}"), safetensors.safe_open(path, "pt") as file:
+        notes = json.loads((file.metadata() or {}).get("floa", "{}"))
+    return notes if "preprocessing" in notes else None
+
+
+def require_same_classes(data: Data, stored: Schema) -> None:
+    """A class is known by its position, which a new or a renamed one shifts."""
+    if list(data.classes) != (before := list(stored["classes"])):
+        changed = ", ".join(map(repr, sorted({*data.classes} ^ {*before})[:5]))
+        cause = f"{changed} came or went" if changed else "their order differs"
+        raise InputError(f"the classes are not those of the stored run: {cause}")

@@ -1,0 +1,96 @@
+"""The tables that the settings name, and which of their rows are for testing."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from floa_app.data.holdout import hold_out
+from floa_app.data.names import names_in, possible_names
+from floa_app.data.site_files import SiteFiles
+from floa_app.data.sites import Division
+from floa_app.data.tables import site_tables
+from floa_app.data.tables.cells import Cells, Conventions
+from floa_app.data.tables.encoding import TableEncoding, require_labels
+from floa_app.data.tables.files import Table, read_table
+from floa_app.data.tables.headers import USUAL_LABELS, Header, missing_label
+from floa_app.data.tables.stack import Stack
+from floa_app.data.tables.totals import without_totals
+from floa_app.errors import blame
+from floa_app.settings.model import Settings
+
+
+@dataclass(frozen=True)
+class Sources:
+    tables: Sequence[Table]
+    test: Table | None
+    labels: Sequence[str]
+    settings: Settings
+    files: SiteFiles | None = None
+    """Whose the tables are, if each site has its own."""
+
+    @classmethod
+    def read(cls, settings: Settings, files: SiteFiles | None = None) -> "Sources":
+        """`files` take the place of `dataset`."""
+        next_word = settings.objective == "next-word"
+        label = settings.text_column if next_word else settings.label
+        header = replace(Header.with_label(possible_names(label)), fewest=1 if next_word else 2)
+        paths = [part.path for part in files.parts] if files else [Path(settings.dataset)]
+        tables = [read_table(path, header) for path in paths]
+        labels = _label_columns(tables[0], label)
+        for table in tables:
+            if absent := [name for name in labels if name not in table.frame]:
+                with blame(str(table.path)):
+                    raise missing_label(absent, table.frame.columns)
+        test = (
+            read_table(Path(settings.test_dataset), replace(header, names=labels))
+            if settings.test_dataset
+            else None
+        )
+        return cls(tables, test, labels, settings, files)
+
+    @property
+    def not_missing(self) -> list[str]:
+        return names_in(self.settings.not_missing)
+
+    def stack(self, encoding: TableEncoding | None = None) -> Stack:
+        """The rows of `tables`, each with a label, as that encoding or the settings read them."""
+        objective = self.settings.objective
+        tables, warnings = site_tables.with_common_columns(
+            self.tables, self.settings.ignore_columns
+        )
+        stack = Stack([self.cells(table, warnings, encoding) for table in tables], warnings)
+        for cells in stack.parts:
+            for name in self.labels if objective != "next-word" else ():
+                require_labels(cells, name, objective != "regression")
+        return stack
+
+    def cells(self, table: Table, warnings: list[str], encoding: TableEncoding | None) -> Cells:
+        own = self.settings
+        words = (encoding.not_missing or ()) if encoding else self.not_missing
+        cells = Cells(table, Conventions(own.decimal, own.date_order, words))
+        if not (encoding and encoding.keeps_totals):
+            cells, found = without_totals(cells)
+            warnings += found
+        return cells
+
+    def divide(self, stack: Stack, classes: np.ndarray | None) -> Division:
+        """`classes` has each row's, unless it is a regression."""
+        codes, has_test = None if classes is None else pd.factorize(classes)[0], bool(self.test)
+        if self.files:
+            return self.files.divide([len(part) for part in stack.parts], codes, self.settings)
+        if column := stack.columns_in(self.settings.site_column):
+            return site_tables.divide_by(stack, column, codes, self.settings, has_test)
+        if has_test:
+            return Division(np.arange(len(stack)), np.arange(0))
+        return Division(*hold_out(len(stack), codes))
+
+
+def _label_columns(table: Table, setting: str) -> list[str]:
+    columns = list(table.frame.columns)
+    named, usual = names_in(setting, columns), [n for n in USUAL_LABELS if n in columns]
+    if not named and len(usual) != 1:
+        raise missing_label(USUAL_LABELS, columns)
+    return named or usual
