@@ -10,6 +10,7 @@ from floa_app.cleansing.filtering import filtered
 from floa_app.cleansing.search import CLASSES_AT_ONCE, Triggers, improve
 from floa_app.cleansing.subject import Examinable, Subject
 from floa_app.cleansing.unlearning import unlearn
+from strategies.audit.divergence import DivergedError
 from strategies.protocol.packets import prefixed, under
 from strategies.rules import CannotAggregateError, Context, Outcome, Rule, Verdict
 from strategies.rules.base import CHANGES
@@ -43,6 +44,8 @@ class Cleansed(Around):
         assert isinstance(context.root, Examinable)
         try:
             verdict, step = decide(self.inner, Matrix(updates), context)
+        except DivergedError:
+            raise
         except CannotAggregateError as obstacle:  # the auditor is not at fault
             verdict, step = Verdict.of(updates.new_zeros(len(updates)), refusal=str(obstacle)), None
         step = verdict.combine(updates) if step is None else step

@@ -17,6 +17,7 @@ from floa_app.training.learner import Learner
 from floa_app.training.network import seeded
 from floa_app.training.recipe import example_losses
 from floa_app.training.state import MemoryStore, StateStore
+from strategies.audit.divergence import require_finite
 from strategies.private.keystream import repeatable_seed
 from strategies.protocol.buffers import Buffers
 from strategies.protocol.global_model import GlobalModel
@@ -52,7 +53,7 @@ class Root:
     _noises: dict[int, Tensor] = field(default_factory=dict)
 
     def update(self) -> Tensor:
-        return self._once("trained", self._train)["update"]
+        return require_finite(self._once("trained", self._train)["update"])
 
     def buffers(self) -> Buffers:
         return under("buffer", self._once("trained", self._train))
@@ -72,7 +73,7 @@ class Root:
     def references(self, most: int) -> References:
         jobs, examples = self._reference_jobs(most, np.ones(len(self.rows), bool))
         found = self._once(f"references-{most}", lambda: {"updates": self.train_on(jobs)})
-        return References(found["updates"], examples)
+        return References(require_finite(found["updates"]), examples)
 
     def rehearse(self, most: int, count: int) -> Rehearsal | None:
         if (most, count) not in self._rehearsals:
@@ -167,7 +168,7 @@ class Root:
         shared_out = pretend_devices(self.labels[held], count, rng)
         made = self._jobs([*jobs, *((self.rows[held[own]], None) for own in shared_out)])
         found = self._once(f"rehearsal-{most}-{count}", partial(self._train_rehearsal, made))
-        updates = found["updates"]
+        updates = require_finite(found["updates"])
         return Rehearsal(
             References(updates[: len(jobs)], examples),
             updates[len(jobs) :],

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
+from strategies.audit.divergence import DIVERGED
 from strategies.audit.messages import Answer, AuditRequest
 from strategies.audit.panel import merge, pull
 from strategies.protocol.admission import admit_all
@@ -23,7 +24,7 @@ ROUNDS_WITHOUT_AUDITOR = 3
 
 
 class AuditorLostError(RuntimeError):
-    """The auditor gave no valid verdict for several rounds in a row."""
+    """The auditor gave no valid verdict for several rounds in a row, or its training diverged."""
 
 
 @dataclass
@@ -110,7 +111,11 @@ class Judge:
 
     def _without_verdict(self, cause: str) -> Exception:
         self.unaudited_rounds += 1
-        if self.unaudited_rounds >= ROUNDS_WITHOUT_AUDITOR:
+        is_last = self.unaudited_rounds >= ROUNDS_WITHOUT_AUDITOR
+        if DIVERGED in cause:
+            kind = AuditorLostError if is_last else CannotAggregateError
+            return kind(f"the training diverged: {DIVERGED}")
+        if is_last:
             return AuditorLostError(
                 f"the auditor gave no valid verdict for {ROUNDS_WITHOUT_AUDITOR} rounds "
                 f"in a row, last because: {cause}"

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from strategies import rules
 from strategies.audit.auditor import answer_audit
+from strategies.audit.divergence import require_finite
 from strategies.flower import wire
 from strategies.flower.discretion import clear_to_leave, discreetly
 from strategies.flower.roles import has_auditor_role, serve_role
@@ -175,11 +176,11 @@ class _UsersRoot:
         if "classes" not in self.done:
             states = self.train_classes(self._start(), self.context)
             self.done["classes"] = torch.stack([self.model.layout.flatten(s).cpu() for s in states])
-        updates = self.done["classes"] - self.model.weights
+        updates = require_finite(self.done["classes"] - self.model.weights)
         return rules.References(updates, torch.full((len(updates),), torch.inf))
 
     def update(self) -> Tensor:
-        return self.model.layout.flatten(self._trained) - self.model.weights
+        return require_finite(self.model.layout.flatten(self._trained) - self.model.weights)
 
     def buffers(self) -> StateDict:
         return {name: self._trained[name] for name in self.model.buffers}

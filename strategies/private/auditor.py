@@ -15,6 +15,7 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from torch import Tensor
 
 from strategies.audit.auditor import Root, open_request
+from strategies.audit.divergence import require_finite
 from strategies.audit.messages import Answer
 from strategies.findings import UNSEEN
 from strategies.private.contributors import (
@@ -160,8 +161,7 @@ def _read_shares(packet: Packet, directions: int) -> tuple[list[int], dict[str, 
 def _in_whole_numbers(directions: Tensor) -> Tensor:
     if len(directions) > MOST_DIRECTIONS:
         raise RefusedError(f"the rule asks for over {MOST_DIRECTIONS} directions")
-    if not norms(directions).isfinite().all():
-        raise RefusedError("training on the root data gave NaN or infinity")
+    require_finite(directions)
     whole = np.zeros(directions.shape, np.int16)
     for k, direction in enumerate(directions):
         whole[k] = rounded(direction, _DIRECTION_LENGTH, repeatable_seed(k))

@@ -26,6 +26,10 @@ from strategies.protocol.updates import Admitted, AdmittedOnDisk, Upload
 # round differently admits too.
 LARGEST_SQUARE = 3e38
 
+_HOLDS_NAN, _OVERFLOWS = "holds NaN or infinity", "its norm overflows float32"
+NOT_FINITE = (_HOLDS_NAN, _OVERFLOWS)
+"""The reasons for which the update of a training that diverged is refused."""
+
 
 def admit_all(
     replies: Iterable[tuple[int, Reply]],
@@ -124,8 +128,7 @@ def check_form(tensors: Mapping[str, Tensor], expected: Expected) -> None:
 
 def check_update(update: Tensor, square: float, largest: float = LARGEST_SQUARE) -> None:
     if not square < largest:
-        finite = bool(update.isfinite().all())
-        raise RefusedError("its norm overflows float32" if finite else "holds NaN or infinity")
+        raise RefusedError(_OVERFLOWS if update.isfinite().all() else _HOLDS_NAN)
     if square == 0 and not update.any():
         raise RefusedError("the update is zero")
 
