@@ -8,13 +8,14 @@ import pytest
 import torch
 from conftest import PROJECT
 from flwr.app import ArrayRecord, ConfigRecord, Context, MetricRecord, RecordDict
+from flwr.clientapp import ClientApp
 from flwr.serverapp import strategy as flowers
 from flwr.supercore.constant import TaskType
 from helpers import assert_close
 from link import running
 from test_one_bad_device import START, reply_to
 
-from strategies import RobustStrategy
+from strategies import RobustStrategy, serve_auditor
 
 PLAIN = """
 import torch
@@ -124,6 +125,19 @@ def test_around_a_plain_mean_flowers_strategy_gives_its_own_result(make_link, na
     theirs, ours = play(lambda own: own), play(lambda own: RobustStrategy("fedavg", around=own))
     assert_close(*(own.arrays.to_torch_state_dict()["w"] for own in (ours, theirs)))
     assert ours.train_metrics_clientapp[2]["replies"] == 3
+
+
+@pytest.mark.parametrize("rule", ["trimmed-mean", "multi-krum", "nnm+trimmed-mean", "dnc", "zeno"])
+def test_a_rule_that_is_only_named_is_no_plain_mean(make_link, rule):
+    link, app = make_link(), ClientApp()
+    app.train()(lambda message, context: reply_to(message, context.node_config["sends"]))
+    serve_auditor(app, rule, lambda state, _: state, loss=lambda s, _: (s["w"] - 2).square().sum())
+    nodes = [{"role": "auditor"}, *({"sends": own} for own in [1.0] * 5 + [-100.0] * 2)]
+    auditor, *_ = (link.connect(running(app, Context(0, 0, n, RecordDict(), {}))) for n in nodes)
+    strategy = RobustStrategy(rule, auditor=auditor)
+    result = strategy.start(link.grid, ArrayRecord(START), num_rounds=1)
+    assert_close(result.arrays.to_torch_state_dict()["w"], START["w"] + 1)
+    assert not strategy.last_round.warnings
 
 
 @pytest.mark.parametrize("side", ["Server", "Client"])

@@ -17,6 +17,7 @@ from strategies.audit.auditor import answer_audit
 from strategies.audit.divergence import require_finite
 from strategies.flower import wire
 from strategies.flower.discretion import clear_to_leave, discreetly
+from strategies.flower.named_rule import rule_named
 from strategies.flower.roles import has_auditor_role, serve_role
 from strategies.flower.root_training import RootTraining
 from strategies.private import keys, ledger
@@ -75,10 +76,11 @@ def serve_auditor(
         seed: Seeds rules that draw at random. By default it is 0 in a simulation, and a secret
             of this node in deployment.
         private: For a private federation, the folder that was given to `make_auditor_key`.
-            The record of opened masks is kept there too.
+            The record of opened masks is kept there too. The server then sees updates from the
+            root data, and can rebuild examples from them.
         fewest_contributors: With `private`, refuse a step that fewer devices carry.
     """
-    judge = rules.build(rule) if isinstance(rule, str) else rule
+    judge = rule_named(rule) if isinstance(rule, str) else rule
     if private is not None:
         private_form(judge)
         require_fewest(fewest_contributors)

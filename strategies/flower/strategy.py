@@ -18,6 +18,7 @@ from strategies import rules
 from strategies.audit.judge import Judge
 from strategies.flower import wire
 from strategies.flower.guarded_grid import GuardedGrid, matched
+from strategies.flower.named_rule import rule_named
 from strategies.flower.nodes import Nodes
 from strategies.flower.runtime import is_simulation
 from strategies.flower.wrapped import Wrapped
@@ -41,6 +42,7 @@ class RobustStrategy(Strategy):
 
     Args:
         rule: A rule's name, or a rule such as `strategies.rules.build("fl-oa", kappa=0.2)`.
+            By name, a rule that takes f assumes the largest minority of attackers that it can bear.
         around: One of Flower's strategies, such as `FedAdam(...)`. It samples the nodes, makes
             their messages, steps from the rule's result, and aggregates the metrics.
         auditor: The id of the node that holds the root data, which is never asked to train or
@@ -55,7 +57,8 @@ class RobustStrategy(Strategy):
         observe: Score the updates, but average them all, to try the audit without risk.
         seed: Seeds the selection of devices, and rules that draw at random. By default it is 0
             in a simulation, and a fresh secret in deployment.
-        private: Take only masked updates, from clients with `private_mod`. It needs an auditor.
+        private: Take only masked updates, from clients with `private_mod`. It needs an auditor,
+            and does not hide the root data from the server; see docs/threat-model.md.
         fewest_contributors: With `private`, refuse a step that fewer devices carry.
     """
 
@@ -77,7 +80,7 @@ class RobustStrategy(Strategy):
         private: bool = False,
         fewest_contributors: int = FEWEST,
     ) -> None:
-        rule = rules.build(rule) if isinstance(rule, str) else rule
+        rule = rule_named(rule) if isinstance(rule, str) else rule
         require(
             auditor is not None or not rule.needs_root,
             f"{rule.name} needs root data: pass auditor=<node id>",
