@@ -1,4 +1,4 @@
-"""Half the devices attack, while neither the server nor the auditor sees an update."""
+"""Half the devices attack, and the auditor judges their updates under masks."""
 
 from typing import Any
 
@@ -7,7 +7,8 @@ import floa_app
 RUNS: dict[str, dict[str, Any]] = {
     "in the clear": {},
     "private": {"private": True},
-    # Masks hide each update. Noise also limits what the model itself says about any one example.
+    # Masks still let the auditor rebuild a small device's examples. Noise limits what anyone can
+    # learn about one of a device's examples, from the model too.
     "with noise too": {"private": True, "privacy_epsilon": 8, "privacy_clip": 2},
 }
 

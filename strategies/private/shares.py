@@ -28,6 +28,10 @@ _HEADER = {"version": PROTOCOL_VERSION, "holds": "share"}
 
 
 def require_hidden(size: int) -> None:
+    """Refuse a model so small that one round's numbers would nearly give each update away.
+
+    A larger one does not hide a small device's examples, which are far fewer unknowns.
+    """
     if size < SMALLEST_MODEL:
         raise ValueError(
             f"a private model needs {SMALLEST_MODEL:,} trained values, and this one has {size:,}: "

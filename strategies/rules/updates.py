@@ -82,7 +82,7 @@ class Masked(Updates):
         return len(self.products), self.directions.shape[1]
 
     def matrix(self) -> Tensor:
-        raise ValueError("nobody sees the updates of a private round")
+        raise ValueError("the updates of a private round are masked")
 
     def lengths(self) -> Tensor:
         return self.claimed_lengths.to(self.directions.device)
@@ -96,7 +96,10 @@ class PrivateForm(Protocol):
     """What a rule needs to judge masked updates."""
 
     def directions(self, context: Context) -> Tensor:
-        """The `(g, d)` vectors whose inner products with the updates it needs."""
+        """The `(g, d)` vectors whose inner products with the updates it needs.
+
+        The server sees them, and can rebuild examples from those that come from the root data.
+        """
 
     def judge_masked(self, updates: Masked, context: Context) -> Verdict: ...
 
@@ -105,7 +108,7 @@ def private_form(rule: Rule) -> PrivateForm:
     # A subclass may judge in another way, which an inherited form would pass over.
     if "judge_masked" not in vars(type(rule)):
         raise ValueError(
-            f"{rule.name} reads the updates' values, which nobody sees in a private round; "
+            f"{rule.name} reads the updates' values, which are masked in a private round; "
             "fedavg, fltrust and fl-oa-cone can run privately"
         )
     return cast(PrivateForm, rule)
