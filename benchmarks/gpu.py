@@ -19,6 +19,7 @@ from torch.nn.functional import cross_entropy
 from benchmarks.gpu_checks import check_everything
 from benchmarks.handmade import make_experiment, play, random_images
 from benchmarks.timing import compare, seconds
+from floa_app.data.decoding import Decoder
 from floa_app.data.examples import Data
 from floa_app.data.folders import read_folder
 from floa_app.data.images import standardised
@@ -125,8 +126,8 @@ def main() -> None:
         ]:
             time_training(random_images(5200, 32).to(device), model, trainer)
     if "paper" in parts and arguments.data:
-        images = read_folder(arguments.data)
-        data = standardised(images.tensors(), images.classes).to(device)
+        images = read_folder(arguments.data, Decoder())
+        data = standardised(images.tensors(), images.classes, {}).to(device)
         for cell in arguments.cells:
             run_paper(data, arguments, cell)
     if failures:

@@ -10,8 +10,7 @@ import pytest
 import torch
 from PIL import Image
 
-from floa_app.data import images as images_module
-from floa_app.data import loading
+from floa_app.data import decoding, image_sets, loading
 from floa_app.data.named import IMAGE_SETS
 from floa_app.data.split import SplitPlan
 from floa_app.errors import InputError
@@ -224,7 +223,7 @@ def test_bad_folders_name_their_cause(tmp_path, monkeypatch):
         load(dataset=tmp_path)
     assert load(dataset=tmp_path, image_size=16).train.inputs.shape == (11, 3, 16, 16)
     with monkeypatch.context() as patch, pytest.raises(InputError, match="over the limit"):
-        patch.setattr(images_module, "LARGEST_DECODED", 1000)
+        patch.setattr(decoding, "LARGEST_DECODED", 1000)
         load(dataset=tmp_path, image_size=20)
     save(tmp_path / "test/cow/0.png", pictures(1)[0])
     with pytest.raises(InputError, match="'cow', which training lacks"):
@@ -238,8 +237,8 @@ def test_bad_folders_name_their_cause(tmp_path, monkeypatch):
 def test_images_are_decoded_once_and_a_damaged_cache_is_rebuilt(tmp_path, monkeypatch):
     write_folders(tmp_path / "data")
     monkeypatch.setenv("FLOA_CACHE_DIR", str(tmp_path / "cache"))
-    calls, read = [], loading.read_folder
-    monkeypatch.setattr(loading, "read_folder", lambda *a: calls.append(a) or read(*a))
+    calls, read = [], image_sets.read_folder
+    monkeypatch.setattr(image_sets, "read_folder", lambda *a: calls.append(a) or read(*a))
     for _ in range(2):
         load(dataset=tmp_path / "data")
     assert len(calls) == 1

@@ -2,23 +2,36 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from platformdirs import user_cache_path
+from torch import Tensor
 
+from floa_app.data.decoding import Decoder
 from floa_app.data.examples import Data
 from floa_app.data.folders import walk
 from floa_app.data.images import Images, standardised
 from floa_app.errors import InputError
 from floa_app.tensor_files import read_tensors, write_tensors
 
-_VERSION = 1
+_VERSION = 2
+_FOLDERS = "images", "features", "detectors", "given"
+_OWNER_ALONE = 0o700
+
+Decode = Callable[[Decoder], Images]
+Schema = Mapping[str, Any]
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("FLOA_CACHE_DIR") or user_cache_path("floa"))
+    """Our folders in it are closed to other users. It is not, since it may hold other things."""
+    cache = Path(os.environ.get("FLOA_CACHE_DIR") or user_cache_path("floa"))
+    for name in _FOLDERS:
+        with suppress(OSError):  # read-only, or another user's
+            _make_private(cache / name)
+    return cache
 
 
 def fingerprint(paths: Iterable[Path]) -> str:
@@ -31,14 +44,36 @@ def fingerprint(paths: Iterable[Path]) -> str:
     return digest.hexdigest()
 
 
-def cached_images(key: object, decode: Callable[[], Images]) -> Data:
-    name = hashlib.sha256(repr((_VERSION, key)).encode()).hexdigest()[:32]
+def keep(path: Path, tensors: Mapping[str, Tensor], version: int, **notes: Any) -> None:
+    """Write a file of the cache, unless its folder is read-only or another user's."""
+    with suppress(OSError):  # that costs only time
+        _make_private(path.parent)
+        write_tensors(path, tensors, version, **notes)
+
+
+def training_images(key: object, decode: Decode, size: int, stored: Schema | None) -> Data:
+    """A run's images. One that resumes reads them by the preprocessing in `stored`."""
+    like = stored["preprocessing"] if stored else None
+    if like is None or "ranges" in like:
+        data = cached_images(key, decode, Decoder(size), None)
+        if like is None or like == data.preprocessing:  # so that they are not decoded again
+            return data
+    return cached_images(key, decode, Decoder(size, Decoder.like(like).ranges), like)
+
+
+def cached_images(key: object, decode: Decode, decoder: Decoder, like: Schema | None) -> Data:
+    """Standardised by the preprocessing `like`, or by one that is fitted to them."""
+    name = hashlib.sha256(repr((_VERSION, key, decoder)).encode()).hexdigest()[:32]
     path = cache_folder() / "images" / f"{name}.safetensors"
-    with suppress(InputError):  # absent or damaged: decode again
+    try:
         tensors, notes = read_tensors(path, _VERSION)
-        return standardised(tensors, notes["classes"])
-    images = decode()
-    tensors = images.tensors()
-    with suppress(OSError):  # a read-only cache costs only time
-        write_tensors(path, tensors, _VERSION, classes=list(images.classes))
-    return standardised(tensors, images.classes)
+    except InputError:  # absent or damaged
+        tensors = (images := decode(decoder)).tensors()
+        notes = {"classes": list(images.classes), "ranges": decoder.ranges}
+        keep(path, tensors, _VERSION, **notes)
+    return standardised(tensors, notes["classes"], like or {"ranges": notes["ranges"]})
+
+
+def _make_private(folder: Path) -> None:
+    folder.mkdir(_OWNER_ALONE, parents=True, exist_ok=True)
+    folder.chmod(_OWNER_ALONE)

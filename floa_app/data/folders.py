@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
-from floa_app.data.images import Images, Pair, decode
+from floa_app.data.decoding import Decoder
+from floa_app.data.images import Images, Pair
 from floa_app.data.names import folded
 from floa_app.errors import InputError
 
@@ -15,21 +15,22 @@ TEST_NAMES = ("test", "val", "valid", "validation")
 _SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
 
 
-def read_folder(folder: Path, size: int = 0) -> Images:
+def read_folder(folder: Path, decoder: Decoder) -> Images:
     parts = {child.name.lower(): child for child in subfolders(folder)}
     train = parts.get("train", folder)
     test = next((parts[name] for name in TEST_NAMES if name in parts), None)
     classes = [child.name for child in subfolders(train)]
     if not classes:
         raise InputError(f"{train} has no folders of images, one for each class")
-    has_test = test is not None and train != folder
-    tested = read_classes(test, classes, size) if test and has_test else None
-    return Images.of(read_classes(train, classes, size), tested, classes)
+    places = [train, test] if test and train != folder else [train]
+    listed = [labelled_paths(place, classes) for place in places]  # a fault shows before decoding
+    trained, *tested = ((decoder.decode(paths), np.array(labels)) for paths, labels in listed)
+    return Images.of(trained, tested[0] if tested else None, classes)
 
 
-def read_classes(folder: Path, classes: Sequence[str], size: int) -> Pair:
+def read_classes(folder: Path, classes: Sequence[str], decoder: Decoder) -> Pair:
     paths, labels = labelled_paths(folder, classes)
-    return decode(paths, Image.open, size), np.array(labels)
+    return decoder.decode(paths), np.array(labels)
 
 
 def labelled_paths(folder: Path, classes: Sequence[str]) -> tuple[list[str], list[int]]:

@@ -1,23 +1,19 @@
 """Decoded images, and how they become a data set."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
 
+from floa_app.data.decoding import fitted
 from floa_app.data.examples import Data, TensorExamples
 from floa_app.data.holdout import hold_out
-from floa_app.errors import InputError, blame
-from floa_app.memory import require_memory
-
-LARGEST_DECODED = 16 * 2**30
-_GREY_MODES = ("1", "L", "LA", "I;16")
+from floa_app.errors import InputError
 
 Pair = tuple[np.ndarray, np.ndarray]
-"""Images as `(n, channels, height, width)` bytes, and their labels."""
+"""Images as `(n, channels, height, width)` from 0 to 255, and their labels."""
 
 
 @dataclass(frozen=True)
@@ -48,14 +44,18 @@ class Images:
             )
         return cls(train, test, classes)
 
+    def resized(self, size: int) -> "Images":
+        if not size:
+            return self
+        train, test = (
+            (np.stack([fitted(own, size) for own in images]), labels)
+            for images, labels in (self.train, self.test)
+        )
+        return Images(train, test, self.classes)
+
     def tensors(self) -> dict[str, torch.Tensor]:
         """The images and labels, with each channel's mean and deviation over the training set."""
-        values = np.arange(256)
-        counts = np.stack(
-            [_histogram(self.train[0][:, channel]) for channel in range(self.train[0].shape[1])]
-        )
-        mean = counts @ values / counts.sum(axis=1)
-        variance = (counts * (values - mean[:, None]) ** 2).sum(axis=1) / counts.sum(axis=1)
+        mean, variance = np.transpose([_moments(own) for own in self.train[0].swapaxes(0, 1)])
         arrays = {
             "train-images": self.train[0],
             "train-labels": self.train[1].astype(np.int64),
@@ -70,63 +70,26 @@ class Images:
         }
 
 
-def standardised(tensors: dict[str, torch.Tensor], classes: Sequence[str]) -> Data:
-    mean, std = tensors["mean"], tensors["std"]
+def standardised(
+    tensors: dict[str, torch.Tensor], classes: Sequence[str], preprocessing: Mapping[str, Any]
+) -> Data:
+    """What `preprocessing` lacks, of shape, mean and deviation, comes from the tensors."""
+    shape = list(tensors["train-images"].shape[1:])
+    moments = {name: tensors[name].tolist() for name in ("mean", "std")}
+    how = {"kind": "image", "shape": shape, **moments, **preprocessing}
+    if shape[1:] != how["shape"][1:] or shape[0] not in (1, how["shape"][0]):
+        raise InputError(f"the images have shape {shape}, and the model takes {how['shape']}")
+    mean, std = (torch.tensor(how[name])[:, None, None] for name in ("mean", "std"))
     train, test = (
         TensorExamples(
-            tensors[f"{part}-images"],
+            tensors[f"{part}-images"].expand(-1, *how["shape"]).contiguous(),
             tensors[f"{part}-labels"],
-            mean[:, None, None],
-            std[:, None, None],
+            mean,
+            std,
         )
         for part in ("train", "test")
     )
-    shape = list(train.inputs.shape[1:])
-    preprocessing = {"kind": "image", "shape": shape, "mean": mean.tolist(), "std": std.tolist()}
-    return Data(train, test, tuple(classes), preprocessing)
-
-
-def decode(
-    names: Sequence[Any], open_image: Callable[[Any], Image.Image], size: int = 0
-) -> np.ndarray:
-    """Decode images of one size, or crop and scale them to `size` squared."""
-    decoded: list[np.ndarray] = []
-    for name in names:
-        with blame(f"cannot read the image {name}"), open_image(name) as image:
-            pixels = _pixels(image, size)
-        if len(names) * pixels.size > LARGEST_DECODED:
-            raise InputError(
-                f"{len(names)} images of {pixels.shape[1]}×{pixels.shape[2]} pixels are over the "
-                f"limit of {LARGEST_DECODED // 2**30} GiB; set image-size"
-            )
-        if not decoded:  # they are held four times over until they are cached
-            what = f"{len(names):,} images of {pixels.shape[1]}×{pixels.shape[2]} pixels"
-            require_memory(4 * len(names) * pixels.size, what, "lower image-size")
-        if decoded and pixels.shape[1:] != decoded[0].shape[1:]:
-            raise InputError(
-                f"the image {name} is {pixels.shape[1:]}, but {names[0]} is "
-                f"{decoded[0].shape[1:]}; set image-size to bring them to one size"
-            )
-        decoded.append(pixels)
-    shape = max(pixels.shape for pixels in decoded)
-    return np.stack([np.broadcast_to(pixels, shape) for pixels in decoded])
-
-
-def resized(images: np.ndarray, size: int) -> np.ndarray:
-    if not size or images.shape[2:] == (size, size):
-        return images
-    last = images[:, 0] if images.shape[1] == 1 else images.transpose(0, 2, 3, 1)
-    return decode(range(len(images)), lambda row: Image.fromarray(last[row]), size)
-
-
-def _pixels(image: Image.Image, size: int) -> np.ndarray:
-    image = ImageOps.exif_transpose(image)
-    if image.mode == "I;16":  # converting would clip it, not scale it
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    image = image.convert("L" if image.mode in _GREY_MODES else "RGB")
-    if size:
-        image = ImageOps.fit(image, (size, size))
-    return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+    return Data(train, test, tuple(classes), how)
 
 
 def _with_channels(part: Pair, channels: int) -> Pair:
@@ -134,6 +97,12 @@ def _with_channels(part: Pair, channels: int) -> Pair:
     return np.broadcast_to(images, (len(images), channels, *images.shape[2:])), labels
 
 
-def _histogram(pixels: np.ndarray) -> np.ndarray:
+def _moments(pixels: np.ndarray) -> tuple[float, float]:
+    """One channel's mean and variance, a piece at a time."""
     pieces = np.array_split(pixels, pixels.size // 2**22 + 1)
-    return np.sum([np.bincount(piece.ravel(), minlength=256) for piece in pieces], axis=0)
+    if pixels.dtype == np.uint8:
+        counts = np.sum([np.bincount(own.ravel(), minlength=256) for own in pieces], axis=0)
+        mean = counts @ (values := np.arange(256)) / pixels.size
+        return mean, (counts * (values - mean) ** 2).sum() / pixels.size
+    mean = pixels.mean(dtype=np.float64)
+    return mean, sum(np.square(own - mean, dtype=np.float64).sum() for own in pieces) / pixels.size

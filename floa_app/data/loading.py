@@ -1,20 +1,14 @@
 """From the `dataset` setting to examples."""
 
-import re
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 from torch import Tensor
 
-from floa_app.data import published
 from floa_app.data.arrays import load_arrays, require_finite
-from floa_app.data.cache import cached_images, fingerprint
 from floa_app.data.examples import Data, joined
-from floa_app.data.folders import read_folder
-from floa_app.data.hub import read_hub
-from floa_app.data.images import Images, resized
-from floa_app.data.named import IMAGE_SETS
+from floa_app.data.image_sets import load_images
 from floa_app.data.schema import Schema, read_own_data
 from floa_app.data.site_files import TABLE_SUFFIXES, SiteFiles, kind_of
 from floa_app.data.site_images import load_site_images
@@ -23,8 +17,6 @@ from floa_app.settings.benchmarks import BENCHMARKS, TABLE_BENCHMARKS, canonical
 from floa_app.settings.model import Settings
 
 TABLE_PRESETS = TABLE_BENCHMARKS
-
-_HUB_ID = re.compile(r"(\w[\w.-]*/[\w.-]+)(?::(.+))?")
 
 
 def is_table(dataset: str) -> bool:
@@ -67,11 +59,13 @@ def _sites(settings: Settings, stored: Schema | None) -> Data:
             from floa_app.data.tables import loading, sources
 
             return loading.table_data(sources.Sources.read(settings, files), stored)
-        return (load_arrays if files.kind == "arrays" else load_site_images)(settings, files)
+        if files.kind == "arrays":
+            return load_arrays(settings, files)
+        return load_site_images(settings, files, stored)
 
 
 def _dataset(settings: Settings, stored: Schema | None) -> Data:
-    dataset, size = settings.dataset, settings.image_size
+    dataset = settings.dataset
     name, path = canonical_name(dataset), Path(dataset)
     if not name and path.is_file() and kind_of(path) == "arrays":
         with blame("dataset"):
@@ -83,24 +77,8 @@ def _dataset(settings: Settings, stored: Schema | None) -> Data:
         raise InputError(
             "test-dataset is for tables; put test images in a folder test/ beside train/"
         )
-    if name:
-        with blame(f"dataset {name}"):
-            key, decode = _named(name, settings.data_dir)
-            return cached_images((key, size), lambda: _resized(decode(), size))
-    if path.is_dir():
-        with blame(f"dataset {dataset}"):
-            return cached_images((fingerprint([path]), size), lambda: read_folder(path, size))
-    if (hub := _HUB_ID.fullmatch(dataset)) and path.suffix not in (
-        ".csv",
-        ".xlsx",
-        ".parquet",
-        ".gz",
-    ):
-        with blame(f"dataset {dataset} is not a path here, and as a hub id it fails"):
-            arguments = hub[1], hub[2] or "", settings.label, size
-            return cached_images(arguments, lambda: read_hub(*arguments))
     require_known(dataset)
-    raise InputError(f"dataset {path.absolute()} does not exist")
+    return load_images(name, settings, stored)
 
 
 def require_known(dataset: str) -> None:
@@ -120,25 +98,3 @@ def _table(preset: str | None, settings: Settings, stored: Schema | None) -> Dat
     if not settings.dataset.lower().removesuffix(".gz").endswith(TABLE_SUFFIXES):
         raise InputError(f"{settings.dataset} is neither CSV, Parquet, xlsx nor npz, nor a folder")
     return loading.table_data(sources.Sources.read(settings), stored)
-
-
-def _named(name: str, data_dir: str) -> tuple[object, Callable[[], Images]]:
-    if name == "digits":
-        return name, published.digits
-    source, folder = IMAGE_SETS[name], Path(data_dir)
-    if not data_dir:
-        return name, source.from_hub
-    if not folder.is_dir():
-        raise InputError(f"data-dir {folder} is not a folder")
-    # One folder may hold many data sets, and walking through the others takes seconds.
-    *own, _ = source.places(folder)
-    beside = [path for path in sorted(folder.iterdir()) if path.is_file() or path.name == "train"]
-    key = fingerprint([*own, *beside] if own else [folder])
-    return (name, key), lambda: source.from_files(folder)
-
-
-def _resized(images: Images, size: int) -> Images:
-    train, test = (
-        (resized(pixels, size), labels) for pixels, labels in (images.train, images.test)
-    )
-    return Images(train, test, images.classes)

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from floa_app.data import published
+from floa_app.data.decoding import Decoder
 from floa_app.data.folders import read_folder
 from floa_app.data.hub import read_hub
 from floa_app.data.images import Images
@@ -30,7 +31,7 @@ class NamedImages:
         return (folder for folder in candidates if folder.is_dir())
 
     def from_hub(self) -> Images:
-        return read_hub(self.hub_id, self.subset, self.label)
+        return read_hub(self.hub_id, self.subset, self.label, Decoder())
 
     def from_files(self, data_dir: Path) -> Images:
         for folder in self.places(data_dir):
@@ -38,9 +39,9 @@ class NamedImages:
                 if (images := reader(folder)) is not None:
                     return images
             if (folder / "train").is_dir():
-                return read_folder(folder)
+                return read_folder(folder, Decoder())
             if any(folder.glob("*/train-*.parquet")):
-                return read_hub(str(folder), self.subset, self.label)
+                return read_hub(str(folder), self.subset, self.label, Decoder())
         raise InputError(
             f"{data_dir} holds neither {self.files}, nor folders train/CLASS, "
             f"nor a copy of the hub's {self.hub_id}"

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
+from floa_app.data.decoding import Decoder
 from floa_app.data.folders import read_classes
-from floa_app.data.images import Images, Pair, decode
+from floa_app.data.images import Images, Pair
 from floa_app.errors import InputError, blame
 
 DIGITS = tuple("0123456789")
@@ -108,5 +108,6 @@ def tiny_imagenet(folder: Path) -> Images | None:
     with blame(f"{annotations} is damaged"):
         rows = [line.split() for line in annotations.read_text("utf-8").splitlines() if line]
         labels = np.array([classes.index(row[1]) for row in rows])
-    images = decode([folder / "val" / "images" / row[0] for row in rows], Image.open)
-    return Images.of(read_classes(folder / "train", classes, 0), (images, labels), classes)
+    train = read_classes(folder / "train", classes, decoder := Decoder())
+    images = decoder.decode([folder / "val" / "images" / row[0] for row in rows])
+    return Images.of(train, (images, labels), classes)

@@ -14,10 +14,8 @@ import torch
 from torch import Tensor
 
 from floa_app.data.arrays import read_arrays
-from floa_app.data.cache import cached_images, fingerprint
 from floa_app.data.examples import Data, Examples, TensorExamples
-from floa_app.data.folders import read_classes
-from floa_app.data.images import Images
+from floa_app.data.image_sets import own_images
 from floa_app.errors import InputError, blame
 
 Schema = Mapping[str, Any]
@@ -85,31 +83,12 @@ def read_own_data(
         if path.suffix == ".npz":
             return data_of(read_arrays(path), schema)
         if kind == "image" and path.is_dir():
-            return checked(_images(path, schema))
+            return checked(own_images(path, schema))
         if kind == "table" and path.is_file():
             examples, warnings = _table(path, schema, decimal, date_order)
             return replace(checked(examples), warnings=tuple(warnings))
         other = {"image": " or a folder of images", "table": " or a table"}.get(kind, "")
         raise InputError(f"expected an .npz file{other}")
-
-
-def _images(path: Path, schema: Schema) -> Examples:
-    how, classes = schema["preprocessing"], schema["classes"]
-    channels = how["shape"][0]
-
-    def decode() -> Images:
-        images, labels = read_classes(path, classes, side_of(how))
-        images = images.repeat(channels, axis=1) if images.shape[1] == 1 else images
-        return Images((images, labels), (images[:1], labels[:1]), classes)
-
-    own = cached_images((fingerprint([path]), how["shape"], classes), decode).train
-    assert isinstance(own, TensorExamples)
-    mean, std = (torch.tensor(how[name])[:, None, None] for name in ("mean", "std"))
-    return (
-        TensorExamples(own.inputs, own.targets, mean, std)
-        if own.inputs.shape[1] == channels
-        else own
-    )
 
 
 def _table(path: Path, schema: Schema, decimal: str, date_order: str) -> tuple[Examples, list[str]]:
@@ -139,9 +118,3 @@ def in_own_units(values: Tensor, schema: Schema) -> np.ndarray:
     if columns := schema["preprocessing"].get("targets"):
         return rows * [own["std"] for own in columns] + [own["mean"] for own in columns]
     return rows
-
-
-def side_of(preprocessing: Schema) -> int:
-    """What other images are cropped and scaled to. 0 if the model's are not square."""
-    _, height, width = preprocessing["shape"]
-    return int(height) if height == width else 0

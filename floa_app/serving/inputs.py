@@ -8,13 +8,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import torch
-from PIL import Image
 from torch import Tensor
 
 from floa_app.data.arrays import read_array, require_finite
+from floa_app.data.decoding import Decoder
 from floa_app.data.folders import image_paths
-from floa_app.data.images import decode
-from floa_app.data.schema import Schema, side_of
+from floa_app.data.schema import Schema
 from floa_app.data.site_files import kind_of
 from floa_app.data.tables.cells import Cells, Conventions
 from floa_app.data.tables.encoding import TableEncoding
@@ -72,18 +71,17 @@ def _unseen(how: TableEncoding, cells: Cells) -> Iterator[str]:
 
 
 def _images(paths: list[str], how: Schema) -> Iterator[Tensor]:
-    channels, *size = how["shape"]
+    size = how["shape"][1:]
     mean, std = (torch.tensor(how[name])[:, None, None] for name in ("mean", "std"))
 
-    def opened(path: str) -> Image.Image:
-        image = Image.open(path)
-        return image.convert("L") if channels == 1 and image.mode != "I;16" else image
-
+    images = Decoder.like(how).each(paths)
     for start in range(0, len(paths), ROWS_AT_ONCE):
-        pixels = decode(paths[start : start + ROWS_AT_ONCE], opened, side_of(how))
-        if list(pixels.shape[2:]) != size:
-            raise InputError(f"{paths[start]} is {list(pixels.shape[2:])}, and not {size} pixels")
-        yield (torch.from_numpy(pixels).float() - mean) / std
+        batch = []
+        for path, pixels in zip(paths[start : start + ROWS_AT_ONCE], images, strict=False):
+            if list(pixels.shape[1:]) != size:
+                raise InputError(f"{path} is {list(pixels.shape[1:])}, and not {size} pixels")
+            batch.append(np.broadcast_to(pixels, how["shape"]))
+        yield (torch.from_numpy(np.stack(batch)).float() - mean) / std
 
 
 def _arrays(path: Path, about: Schema) -> Inputs:

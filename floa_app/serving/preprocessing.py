@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from floa_app.data.decoding import moments_in_files
 from floa_app.data.schema import Schema, stand_in_data
 
 
@@ -60,9 +61,7 @@ def on_raw_inputs(
     if how["kind"] == "fields":  # the exporter goes by `forward`, which takes the dict
         return nn.Sequential(module), sample
     if how["kind"] != "table":
-        return nn.Sequential(
-            _Standardised(how["mean"], how["std"], sample.ndim - 1), module
-        ), sample
+        return nn.Sequential(_Standardised(*moments_in_files(how), sample.ndim - 1), module), sample
     layers = [_Columns(how["features"], precision), module]
     if not about["classes"]:  # back to the targets' own units
         targets = how["targets"]
