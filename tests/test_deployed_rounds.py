@@ -122,7 +122,7 @@ def test_impostors_a_revoked_device_and_a_lost_auditor_cost_only_themselves(init
     first, second = (line["auditor-failures"] for line in run.lines("metrics"))
     assert first == ["", "", "the signature is not the auditor's", "", ""]
     assert second[0].startswith("the SuperLink reports: Error: Node Unavailable")
-    assert run.summary["accuracy"] > 15  # the auditors' evaluation: this server has no data
+    assert (run.summary["root-accuracy"] > 15, run.summary["accuracy"]) == (True, None)
     assert "7 signatures are intact" in command("verify", run.folder).output
 
 

@@ -13,7 +13,7 @@ import httpx
 import psutil
 import pytest
 from conftest import PROJECT, Finished, free_port
-from federation import configure, refusals
+from federation import configure, edit, refusals
 from helpers import command
 from test_resume import rehash, verify
 from test_trust import deploy
@@ -87,6 +87,8 @@ def test_the_guides_commands_train_a_model(sandbox, tmp_path):
     assert run.lines("metrics")[-1]["accuracy"] > 40
     assert [line["weight"] for line in run.lines("audit") if line["device"] == 2] == [0, 0]
     assert "6 lines and 2 signatures are intact" in done.output
+    assert list(run.folder.parents[1].rglob("*.key")) == []
+    assert [p for p in tmp_path.glob("federation/**/*") if p.stat().st_mode & 0o077] == []
 
     # A server that rewrites its own log, hashes and all, is found out by the signatures.
     log = run.folder / "audit.jsonl"
@@ -233,6 +235,12 @@ def test_a_private_federation_with_noise_outlives_kills_in_mid_round(federation)
     assert f.run.summary["final"]["accuracy"] > 20
     assert 7.9 < f.run.summary["epsilon"] <= 8
     assert verify(f.run.folder)[0] == 0
+
+    edit(f.folder / "server/settings.toml", "num-server-rounds = 4", "num-server-rounds = 8")
+    f.start("server")
+    assert f.running["server"].wait(200) == 2, f.log("server")
+    assert "Error: the devices' privacy budget is spent" in f.log("server")
+    assert f.run.summary["status"] == "finished"
 
 
 def test_updates_of_resnet18s_size_pass_through_the_proxy_and_the_gate(federation):

@@ -7,11 +7,14 @@ import numpy as np
 import pytest
 import torch
 from federation import edit, play, refusals
-from helpers import assert_close, normal
+from helpers import assert_close, command, normal
+from records import patients, saved
 
-from floa_app import RunError
+from floa_app import InputError
 from floa_app.assembly.experiment import assemble
 from floa_app.data.examples import DatasetExamples, TensorExamples
+from floa_app.deploy.checking import parties_in
+from floa_app.deploy.trial import loopback_copy
 from floa_app.parties.accounts import AccountFile, pay, rounds_left
 from floa_app.settings.model import Settings
 from floa_app.training.batches import Job, Noise
@@ -149,11 +152,48 @@ def test_a_real_device_pays_for_repeated_rounds_and_new_runs_and_then_stops(init
     most = max(independently(own.values() for own in account["spent"]) for account in accounts)
     assert again.summary["epsilon"] == pytest.approx(most, rel=0.01)
 
-    again.folder.rename(folder / "old-run")
-    with pytest.raises(RunError, match="every round was skipped"):
+    # Neither more rounds nor a new run start, and the finished run stays as it is.
+    before = {path: path.read_bytes() for path in again.folder.rglob("*") if path.is_file()}
+    edit(folder / "server/settings.toml", "num-server-rounds = 2", "num-server-rounds = 3")
+    with pytest.raises(InputError, match=r"budget is spent: .* lasts for 0 of the 1 rounds"):
         play(make_link, folder)
-    reasons = refusals(again, 1).values()
-    assert ["its privacy budget is spent" in reason for reason in reasons] == [True] * 4
+    assert {path: path.read_bytes() for path in again.folder.rglob("*") if path.is_file()} == before
+    again.folder.rename(folder / "old-run")
+    with pytest.raises(InputError, match="lasts for 0 of the 3 rounds"):
+        play(make_link, folder)
+    assert not again.folder.exists()
+
+    # One device with new data, and so a new account, is enough for this rule.
+    (folder / "device-2/privacy-account.json").unlink()
+    reasons = refusals(play(make_link, folder), 1)
+    assert reasons == dict.fromkeys([0, 1, 3], "the node failed: its privacy budget is spent")
+
+
+def test_a_server_with_more_rounds_than_its_devices_plan_for_does_not_start(init, make_link):
+    folder = init("privacy-epsilon=2", "strategy=fedavg", "fraction-train=1")
+    edit(folder / "server/settings.toml", "num-server-rounds = 2", "num-server-rounds = 9")
+    with pytest.raises(InputError, match="lasts for 2 of the 9 rounds"):
+        play(make_link, folder)
+    assert not list(folder.glob("*/privacy-account.json"))
+
+
+def test_a_trial_spends_nothing_as_its_devices_get_the_root_data(init, make_link, tmp_path):
+    folder = init("privacy-epsilon=8", "strategy=fedavg", "fraction-train=1")
+    assert command("deploy", "check", folder / "device-0").exit_code == 0
+    loopback_copy(parties_in(folder), tmp_path / "trial", 2)
+    for path in folder.glob("device-*/data.npz"):
+        path.unlink()
+    assert list((tmp_path / "trial").rglob("*.npz")) == []
+    run = play(make_link, tmp_path / "trial")
+    assert [line["admitted"] for line in run.lines("metrics")] == [4, 4]
+    assert not list(folder.glob("*/privacy-account.json"))
+
+
+def test_sites_rows_are_not_handed_to_an_auditor(floa, tmp_path):
+    settings = f"dataset={saved(patients(), tmp_path / 't.csv')}", "privacy-epsilon=8"
+    done = command("deploy", "init", "f", *settings, "--split-data")
+    assert (done.exit_code, "needs root-dataset" in done.output) == (2, True)
+    assert command("deploy", "init", "f", *settings, "--server-only").exit_code == 0
 
 
 @pytest.mark.parametrize("content", ["", "{}", '{"format-version": 1, "spent": [{"rate": 1}]}'])

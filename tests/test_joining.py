@@ -1,16 +1,21 @@
 """Keys made by their owners, renewed keys and certificates, and an auditor that is replaced."""
 
 import json
+import os
 import shutil
 import ssl
 from pathlib import Path
 
 import pytest
+from conftest import free_port
 from federation import configure, edit, play
 from helpers import command
+from records import patients, saved
 
 from floa_app.deploy import keys
 from floa_app.deploy.party import Party
+from floa_app.deploy.starting import started
+from floa_app.settings.reading import read_toml
 
 
 def deploy(*arguments):
@@ -42,11 +47,12 @@ def one_more_round(make_link, folder):
     return play(make_link, folder)
 
 
-def test_sites_join_with_keys_that_the_operator_never_sees(init, make_link):
+@pytest.mark.parametrize("option", ["--server-only", "--address=fl.example.org:8443"])
+def test_sites_join_with_keys_that_the_operator_never_sees(init, make_link, option):
     init("fraction-train=1").rename("data")
-    assert (
-        deploy("init", "f", "hidden-size=8", "num-server-rounds=1", "--server-only").exit_code == 0
-    )
+    done = deploy("init", "f", "hidden-size=8", "num-server-rounds=1", option)
+    assert (done.exit_code, "floa deploy request" in done.output) == (0, True)
+    assert [path.name for path in Path("f").rglob("*.key")] == ["server.key"]
     for name, source in (("north", "device-0"), ("south", "device-1"), ("judge", "auditor-0")):
         join(Path("f", name), *["--auditor"] * (name == "judge"))
         configure(f"f/{name}", data=str(Path("data", source, "data.npz").absolute()))
@@ -55,6 +61,57 @@ def test_sites_join_with_keys_that_the_operator_never_sees(init, make_link):
     run = play(make_link, "f")
     assert "south" in (run.folder / "devices.csv").read_text()
     assert command("verify", run.folder, signing_key(Path("f/judge"))).exit_code == 0
+
+
+@pytest.mark.parametrize(
+    ("options", "nodes"),
+    [
+        ("--address=localhost:8443", 3),
+        ("--address=[::1]:8443", 3),
+        ("--address=192.0.2.1:8443 --split-data", 0),
+        ("--address=0.0.0.0:8443", 0),
+        ("--address=192.0.2.1:8443 --all-keys", 3),
+    ],
+)
+def test_init_makes_the_nodes_keys_on_loopback_or_when_asked(floa, options, nodes):
+    assert deploy("init", "f", "num-devices=2", *options.split()).exit_code == 0
+    assert len(list(Path("f").rglob("node.key"))) == nodes
+    assert "not both" in deploy("init", "g", "--all-keys", "--server-only").output
+
+
+def test_all_that_the_commands_write_is_for_its_owner_alone(init):
+    usual = os.umask(0o022)
+    try:
+        folder = init()
+        (folder / "site").mkdir(0o755)
+        join(folder / "site")
+        assert os.umask(0o022) == 0o022
+    finally:
+        os.umask(usual)
+    assert [path for path in folder.rglob("*") if path.stat().st_mode & 0o077] == []
+    (folder / "site").chmod(0o755)  # as out of a zip file
+    configure(folder / "site", port=free_port())
+    with started(Party(folder / "site")):
+        assert (folder / "site").stat().st_mode & 0o777 == 0o700
+
+
+def test_a_new_federation_on_own_data_has_safe_settings_and_stores_them(floa, tmp_path):
+    data = f"dataset={saved(patients(), tmp_path / 't.csv')}"
+    assert deploy("init", "f", data, "num-devices=2", "trainer=fedspeed").exit_code == 0
+    stored = read_toml(Path("f/device-1/settings.toml"))
+    expected = {"attack": "none", "strategy": "fl-oa-cone", "fraction-train": 1, "alpha": 10}
+    assert {key: stored[key] for key in expected} == expected
+    party = Party(Path("f/device-1"))
+    assert (party.config.format_version, party.schema["format-version"]) == (2, 2)
+
+
+@pytest.mark.parametrize(("version", "alpha"), [(1, 10), (2, 1)])
+def test_a_site_that_joins_reads_the_settings_as_its_federation_does(init, version, alpha):
+    server = init("trainer=fedspeed", "alpha=1") / "server"
+    edit(server / "schema.json", '"format-version": 2', f'"format-version": {version}')
+    join(site := Path("f/site"))
+    assert (Party(site).config.format_version, Party(site).settings.alpha) == (version, alpha)
+    assert Party(site).agreement == Party(server).agreement
 
 
 @pytest.mark.parametrize(

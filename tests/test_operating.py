@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import json
+import re
 import ssl
 import subprocess
 import sys
@@ -27,7 +28,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from records import patients, saved
 from test_trust import node, stamped
 
-from floa_app.deploy import certificates, templates, waiting_room
+import floa_app
+from floa_app.deploy import certificates, starting, templates, waiting_room
 from floa_app.deploy.live import Live
 from floa_app.deploy.logs import Log
 from floa_app.deploy.party import Party
@@ -95,6 +97,48 @@ def test_a_servers_status_and_metrics_in_mid_round(init, make_link):
     names = ("healthy", "round", "connected_nodes", "late_updates")
     assert [values[f"floa_{name}"] for name in names] == [1, 1, 5, 1]
     assert [status(own)["state"] for own in (server, server / "run")] == ["finished"] * 2
+
+
+def test_figures_on_the_root_data_are_named_so_in_the_status_and_the_metrics(init, make_link):
+    server = init("fraction-train=1") / "server"
+    configure(server, data="", metrics_port=(port := free_port()))
+    run = play(make_link, server.parent)
+    assert {"root-accuracy", "root-loss"} <= (figures := status(server)["evaluation"]).keys()
+    assert all(name.startswith("root-") for name in figures)
+    assert "root-accuracy" in command("status", server).output
+    with serving_metrics(Party(server)):
+        text = httpx.get(f"http://127.0.0.1:{port}", trust_env=False).text
+    values = {m.name: m.samples[0].value for m in text_string_to_metric_families(text)}
+    assert "floa_model_accuracy" not in values
+
+    root, module = np.load(server.parent / "auditor-0/data.npz"), floa_app.load(run.folder).model
+    right = module(torch.from_numpy(root["inputs"])).argmax(1).numpy() == root["targets"]
+    assert values["floa_model_root_accuracy"] == pytest.approx(100 * right.mean())
+
+    (run.folder / "summary.json").write_text(json.dumps(run.summary | {"status": "resumed"}))
+    assert status(server)["state"] == "stopped"
+
+
+def test_whatever_a_party_starts_sends_no_telemetry_and_has_a_place_for_downloads(
+    init, monkeypatch
+):
+    folder, off = init() / "device-0", {"FLWR_TELEMETRY_ENABLED=0", "FLWR_DISABLE_UPDATE_CHECK=1"}
+    monkeypatch.setenv("FLWR_TELEMETRY_ENABLED", "1")
+    monkeypatch.delenv("FLWR_DISABLE_UPDATE_CHECK")
+    assert off <= {f"{k}={v}" for k, v in starting._environment(Party(folder)).items()}
+    Path("floa").write_text("#!/bin/sh\nenv\n")
+    Path("floa").chmod(0o700)
+    monkeypatch.setenv("PATH", str(Path.cwd()), prepend=":")
+    assert off <= set(subprocess.check_output([folder / "start.sh"], text=True).splitlines())
+
+    unit = (folder / "floa-device-0.service").read_text()
+    given = " ".join(re.findall("^Environment=(.*)", unit, re.M)).split()
+    (writable,) = re.findall("^ReadWritePaths=(.*)", unit, re.M)
+    code = "import huggingface_hub.constants as c; print(c.HF_HUB_CACHE, c.HF_XET_CACHE)"
+    environment = dict(own.split("=") for own in given) | {"HOME": "/home/floa"}
+    caches = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
+    assert off <= set(given)
+    assert [Path(own).is_relative_to(writable) for own in caches.split()] == [True, True]
 
 
 def test_a_node_is_healthy_only_in_contact_and_with_a_certificate_that_lasts(init, monkeypatch):
@@ -297,10 +341,11 @@ for folder in map(Path, sys.argv[1:]):
     envelope = {"experiment": "0" * 16, "agreement": parties[0].agreement, "round": 1}
     envelope |= {"checkpoints": [], "rewinds": [0], "log-hash": ""}
     upload = device.train(model.pack().with_header(envelope))
-    request = AuditRequest(1, "FLOA", model, {0: upload, 1: upload}).pack()
-    print("scores", len(auditor.audit(request.with_header(envelope)).header["scores"]))
+    rule = assemble_party(parties[1], parties[1].config).make_rule().name
+    request = AuditRequest(1, rule, model, {0: upload, 1: upload}).pack()
+    print(rule, len(auditor.audit(request.with_header(envelope)).header["scores"]))
 try:
-    import scipy.optimize
+    import openpyxl
 except ImportError as error:
     print(describe(error))
 """
@@ -317,5 +362,5 @@ def test_the_small_install_trains_and_audits_tables_and_images(floa, tmp_path):
     Path("node.py").write_text(SMALL_NODE)
     start = [sys.executable, PROJECT / "tests/small_install.py", "node.py", "table", "images"]
     done = subprocess.run(start, capture_output=True, text=True)
-    assert done.stdout.splitlines()[:2] == ["scores 2"] * 2, done.stderr
-    assert done.stdout.endswith("pip install scipy\n")
+    assert done.stdout.splitlines()[:2] == ["ConeAudit 2", "FLOA 2"], done.stderr
+    assert done.stdout.endswith("pip install openpyxl\n")

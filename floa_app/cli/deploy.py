@@ -1,5 +1,6 @@
 """The `floa deploy` commands."""
 
+import os
 import re
 import tempfile
 from contextlib import ExitStack
@@ -23,6 +24,12 @@ Federation = Annotated[Path, typer.Argument(help="The folder that holds the part
 Server = Annotated[Path, typer.Argument(help="The server's folder.")]
 
 
+@app.callback()
+def _for_the_owner_alone(context: typer.Context) -> None:
+    # A party's files hold its keys, its data and what it has learnt. Its processes inherit this.
+    context.call_on_close(partial(os.umask, os.umask(0o077)))
+
+
 @app.command()
 def init(
     folder: Federation,
@@ -34,24 +41,45 @@ def init(
         bool, typer.Option(help="Give each party its simulated share of the data.")
     ] = False,
     server_only: Annotated[
-        bool, typer.Option(help="Sites make their own keys, and join by `request`.")
+        bool,
+        typer.Option(
+            "--server-only",
+            help="Sites make their own keys, and join by `request`. "
+            "The default, unless the address is loopback.",
+        ),
+    ] = False,
+    all_keys: Annotated[
+        bool,
+        typer.Option(
+            "--all-keys",
+            help="Write every party's folder, with its private keys. The default on loopback.",
+        ),
     ] = False,
 ) -> None:
-    """Write a folder for the server, each auditor and each device, from a simulation's settings."""
+    """Write the server's folder from a simulation's settings, and on loopback every party's."""
     with reporting():
-        from floa_app.deploy.creation import create
+        from floa_app.deploy.creation import create, server_config
+        from floa_app.deploy.templates import is_loopback
         from floa_app.runs.display import LogDisplay
         from floa_app.settings.reading import read_arguments
         from floa_app.simulation.detectors import with_detector
 
         completed = partial(with_detector, display=LogDisplay(typer.echo))
-        settings = read_arguments(arguments or [])
-        for warning in create(folder, settings, address, split_data, completed, server_only):
+        if server_only and all_keys:
+            raise InputError("give --server-only or --all-keys, but not both")
+        is_local = is_loopback(server_config(address).endpoint[0])
+        with_nodes = all_keys or (is_local and not server_only)
+        settings = read_arguments(arguments or [], deployed=True)
+        for warning in create(folder, settings, address, split_data, completed, with_nodes):
             typer.echo(f"Warning: {warning}")
-        typer.echo(f"Wrote the parties' folders in {folder.absolute()}")
-        if server_only:
+        if not with_nodes:
+            typer.echo(f"Wrote the server's folder in {folder.absolute()}")
             typer.echo("Now each site runs `floa deploy request`, and you `floa deploy approve`.")
-        elif not split_data:
+            if not server_only:
+                typer.echo("To make every party's folder and private keys here, add --all-keys.")
+            return
+        typer.echo(f"Wrote the parties' folders in {folder.absolute()}")
+        if not split_data:
             typer.echo("Now set `data` in each node's party.toml, and run `floa deploy check`.")
 
 
@@ -172,7 +200,7 @@ def try_(folder: Federation, rounds: Annotated[int, typer.Option(min=1)] = 2) ->
 
         parties = _checked(folder)
         target = Path(tempfile.mkdtemp(prefix="trial-", dir=folder.absolute()))
-        try_federation(parties, target, rounds)
+        try_federation(parties, target, rounds, typer.echo)
 
 
 @app.command()

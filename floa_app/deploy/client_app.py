@@ -1,4 +1,4 @@
-"""Flower's entry point on a real node."""
+"""Flower's entry point on a real node. What it raises has a fixed text, and so may leave it."""
 
 from collections.abc import Callable
 from functools import cache
@@ -7,6 +7,7 @@ from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
 from floa_app.deploy.node import DeployedNode
+from floa_app.deploy.trouble import Trouble, told_as
 from strategies.flower import wire
 from strategies.protocol.packets import Packet
 
@@ -20,16 +21,23 @@ def _node(*config: tuple[str, object]) -> DeployedNode:
 
 
 def _handler(
-    work: Callable[[DeployedNode, Packet], Packet],
+    work: Callable[[DeployedNode, Packet], Packet], trouble: Trouble
 ) -> Callable[[Message, Context], Message]:
+    """`trouble` stands for whatever failure `work` does not name itself."""
+
     def handle(message: Message, context: Context) -> Message:
-        reply = work(_node(*context.node_config.items()), wire.from_content(message.content))
-        return Message(wire.to_content(reply), reply_to=message)
+        with told_as(Trouble.FILES):
+            node = _node(*context.node_config.items())
+        with told_as(Trouble.ENVELOPE):
+            request = wire.from_content(message.content)
+        with told_as(trouble):
+            return Message(wire.to_content(work(node, request)), reply_to=message)
 
     return handle
 
 
-app.train()(_handler(DeployedNode.train))
-app.query("audit")(_handler(DeployedNode.audit))
-app.query("gather")(_handler(DeployedNode.gather))
-app.query("evaluate")(_handler(DeployedNode.evaluate))
+app.train()(_handler(DeployedNode.train, Trouble.TRAINING))
+app.query("budget")(_handler(DeployedNode.tell_budget, Trouble.STATE))
+app.query("audit")(_handler(DeployedNode.audit, Trouble.AUDIT))
+app.query("gather")(_handler(DeployedNode.gather, Trouble.AUDIT))
+app.query("evaluate")(_handler(DeployedNode.evaluate, Trouble.EVALUATION))

@@ -12,9 +12,10 @@ import numpy as np
 import tomli_w
 import torch
 
-from floa_app.assembly.earlier import with_fitting_version
+from floa_app.assembly.defence import with_trainer_defaults
 from floa_app.assembly.experiment import assemble, counted
 from floa_app.assembly.plugins import copy_included
+from floa_app.assembly.privacy import require_own_root
 from floa_app.data.examples import Examples
 from floa_app.deploy import certificates, membership, templates
 from floa_app.deploy.party import FORMAT_VERSION, Config, Party, Roster
@@ -29,8 +30,14 @@ _ROUND_TIMEOUT = 600.0
 _TAKEN = r"|server|(auditor|device)-\d+"
 _KEY_WAS_SEEN = (
     "Whoever ran this command can read the auditor's sealing.key, and so unmask every update. "
-    "For real data, use --server-only and let the auditor make its own keys."
+    "For real data, let the auditor make its own keys, by `floa deploy request`."
 )
+
+
+def server_config(address: str) -> Config:
+    """The config of a new server that nodes reach at `address`."""
+    values = {"role": "server", "name": "server", "address": address, "port": _SUPERLINK_PORT}
+    return validate_as(Config, values, "key")
 
 
 def create(
@@ -39,27 +46,26 @@ def create(
     address: str,
     split_data: bool,
     completed: Callable[[Settings], Settings],
-    server_only: bool = False,
+    with_nodes: bool,
 ) -> Sequence[str]:
     """The settings' data set fixes the classes and the preprocessing for every node.
 
-    `completed` adds what only a simulation can make, such as a trained detector.
+    `completed` adds what only a simulation can make, such as a trained detector. `with_nodes` also
+    writes the nodes' folders, and so makes their private keys here.
     Returns the warnings about the data.
     """
-    config = validate_as(
-        Config,
-        {"role": "server", "name": "server", "address": address, "port": _SUPERLINK_PORT},
-        "key",
-    )
+    config = server_config(address)
     if folder.exists() and any(folder.iterdir()):
         raise InputError(f"{folder} already exists and is not empty")
     if settings.strategy.endswith("oracle"):
         raise InputError("the oracle knows who attacks, which only a simulation does")
     if "round_timeout" not in settings.model_fields_set:
         settings = settings.changed(round_timeout=_ROUND_TIMEOUT)
-    settings = completed(with_fitting_version(settings))
+    if split_data and with_nodes:
+        require_own_root(settings)
+    settings = completed(settings)
     experiment = assemble(settings)
-    settings = counted(settings, experiment.data)
+    settings = with_trainer_defaults(counted(settings, experiment.data), experiment.make_rule())
     server = membership.write_party(
         folder / "server", config.model_copy(update={"data": "test.npz" if split_data else ""})
     )
@@ -70,7 +76,7 @@ def create(
     parts = [("auditor", f"auditor-{k}", "", rows) for k, rows in enumerate(experiment.roots)]
     parts += zip(repeat("device"), _folder_names(sites), sites, split.devices)
     with membership.editing(server) as roster:
-        for role, name, site, rows in [] if server_only else parts:
+        for role, name, site, rows in parts if with_nodes else []:
             party = membership.add(
                 server, roster, name, role, folder, "data.npz" * split_data, site
             )
@@ -78,7 +84,7 @@ def create(
                 _write_examples(party.folder / "data.npz", data.train, rows)
     if split_data:
         _write_examples(server.folder / "test.npz", data.test, np.arange(len(data.test.targets)))
-    return [*data.warnings, *[_KEY_WAS_SEEN] * (settings.private and not server_only)]
+    return [*data.warnings, *([_KEY_WAS_SEEN] if settings.private and with_nodes else [])]
 
 
 def _folder_names(sites: Sequence[str]) -> list[str]:

@@ -10,12 +10,14 @@ from cryptography.hazmat.primitives.serialization import load_ssh_public_key
 from pydantic import Field
 
 from floa_app.deploy import keys, membership
-from floa_app.deploy.party import FORMAT_VERSION, NAME, Member, Party, Record
+from floa_app.deploy.party import NAME, Member, Party, Record
 from floa_app.errors import InputError, blame
 from floa_app.files import read_json, write_json
 from floa_app.settings.model import validate_as
 from strategies.audit.succession import endorse, is_endorsed
 from strategies.private.keys import make_auditor_key
+
+FORMAT_VERSION = 1
 
 _NEW_KEYS = "new-keys"
 _REQUEST = "request.json"
@@ -50,7 +52,7 @@ def request(folder: Path, name: str, role: str) -> tuple[Path, Request]:
     made = validate_as(Request, {"name": name, "role": role, "node-key": ""}, "key")
     if not is_party and folder.exists() and any(folder.iterdir()):
         raise InputError(f"{folder} is not empty, and is no party's folder")
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    membership.make_private(folder)
     shutil.rmtree(new := folder / _NEW_KEYS, ignore_errors=True)
     new.mkdir(mode=0o700)
     made.node_key = keys.new_node_key(new / "node.key")
@@ -113,7 +115,7 @@ def accept(folder: Path, approved: Path) -> None:
     if not (folder / "party.toml").exists():
         # Only what a node needs, and its config afresh: the folder came from someone else.
         config = Party(approved).config
-        kept = config.model_dump(include={"address", "port", "device"})
+        kept = config.model_dump(include={"format_version", "address", "port", "device"})
         membership.write_node(
             Party(approved), folder, type(config)(name=own.name, role=own.role, **kept)
         )

@@ -81,7 +81,8 @@ def enrol(server: Party, roster: Roster, name: str, member: Member, replaces: st
         raise InputError(f"num-auditors is {most}; name the one that goes with --replace")
     port = _FIRST_NODE_PORT + (len(roster.members) + len(roster.retired)) % 20_000
     values = {"role": member.role, "name": name, "address": server.config.address, "port": port}
-    config = validate_as(Config, values | {"device": member.device}, "key")
+    values |= {"device": member.device, "format-version": server.format_version}
+    config = validate_as(Config, values, "key")
     roster.members[name] = member
     return config
 
@@ -95,7 +96,7 @@ def revoke(server: Party, name: str) -> None:
 
 def write_node(source: Party, folder: Path, config: Config) -> Party:
     """All but its keys."""
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    make_private(folder)
     for shared in (source.folder / file for file in _SHARED_FILES):
         if shared.is_dir():
             shutil.copytree(shared, folder / shared.name, dirs_exist_ok=True)
@@ -104,10 +105,16 @@ def write_node(source: Party, folder: Path, config: Config) -> Party:
     return write_party(folder, config)
 
 
-def write_party(folder: Path, config: Config) -> Party:
+def make_private(folder: Path) -> None:
+    """Make the folder, or take the one that is there, for its owner alone."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    folder.chmod(0o700)
+
+
+def write_party(folder: Path, config: Config) -> Party:
+    make_private(folder)
     (folder / "start.sh").write_text(templates.START_SCRIPT, encoding="utf-8")
-    (folder / "start.sh").chmod(0o755)
+    (folder / "start.sh").chmod(0o700)
     (folder / f"floa-{config.name}.service").write_text(
         templates.systemd_unit(config), encoding="utf-8"
     )

@@ -1,4 +1,7 @@
-"""A real node: one device or one auditor. It trusts no request, and reads no run config."""
+"""A real node: one device or one auditor. It trusts no request, and reads no run config.
+
+Only the fields that are put together here leave it, and of a failure only a `Trouble`.
+"""
 
 import json
 from collections.abc import Mapping
@@ -12,35 +15,40 @@ from floa_app.data.cache import fingerprint
 from floa_app.deploy.assembly import assemble_party
 from floa_app.deploy.draws import secret_seed_of
 from floa_app.deploy.keys import read_signing_key
-from floa_app.deploy.party import Config, Party
+from floa_app.deploy.party import FIGURES, RELEASE, Config, Party
 from floa_app.deploy.pieces import Gathering
+from floa_app.deploy.trouble import Trouble, TroubleError, told_as
 from floa_app.files import write_json
 from floa_app.parties import auditor
+from floa_app.parties.accounts import SPENT, AccountFile, rounds_left
 from floa_app.parties.device import Devices
 from floa_app.parties.disk_store import FORMAT_VERSION, DiskStore
 from floa_app.parties.experiment import Experiment
-from floa_app.parties.secrecy import Real
+from floa_app.parties.secrecy import ACCOUNT, Real
 from floa_app.runs import measures
 from floa_app.settings.model import validate_as
 from strategies.audit import signing
 from strategies.protocol.global_model import GlobalModel
-from strategies.protocol.packets import Failure, Packet, RefusedError
+from strategies.protocol.packets import Failure, Packet
 from strategies.protocol.spool import Spool
 
 
 class _Envelope(BaseModel):
     experiment: str = Field(pattern=r"^[0-9a-f]{16}$")  # it names a folder
-    agreement: str
     round: int = Field(ge=1, lt=2**31)
     checkpoints: list[int]
     rewinds: list[int]
     """The round that the server went on from, at each of its starts."""
 
 
+class _BudgetQuery(BaseModel):
+    rounds: int = Field(ge=1, lt=2**31)
+
+
 class DeployedNode:
     def __init__(self, node_config: Mapping[str, Any]) -> None:
         if "party" not in node_config:
-            raise RefusedError("this node was not started by `floa deploy start`")
+            raise TroubleError(Trouble.NOT_STARTED)
         self._party = Party(Path(node_config["party"]))
         self._config = validate_as(
             Config, {k: v for k, v in node_config.items() if k != "party"}, "key"
@@ -50,15 +58,35 @@ class DeployedNode:
 
     def train(self, request: Packet) -> Packet:
         experiment, store, model = self._open(request, "device")
+        if experiment.contributors:  # before it pays for a round that it could not send
+            with told_as(Trouble.KEYS):
+                experiment.secrecy.public_key()
+        if experiment.learner.budget:
+            with told_as(Trouble.STATE):
+                self._account.read()
         devices = Devices(experiment, store)
         (reply,) = devices.train(request.header["round"], model, [self._config.device]).values()
         if isinstance(reply, Failure):
-            raise RefusedError(reply.reason)
+            raise TroubleError(Trouble.SPENT if reply.reason == SPENT else Trouble.UNMASKABLE)
         return reply
+
+    def tell_budget(self, request: Packet) -> Packet:
+        """For how many of the request's `rounds` this device can still pay. It spends nothing."""
+        self._require_agreement(request, "device")
+        with told_as(Trouble.ENVELOPE):
+            left = validate_as(_BudgetQuery, request.header, "field").rounds
+        experiment = self._experiment()
+        if budget := experiment.learner.budget:
+            cost = experiment.learner.cost(len(experiment.split.devices[self._config.device]))
+            left = rounds_left(self._account, budget, cost, left)
+        return Packet({"rounds-left": left})
 
     def audit(self, request: Packet) -> Packet:
         experiment, store, _ = self._open(request, "auditor")
-        seed = secret_seed_of(self._party.folder, request.header["experiment"])
+        with told_as(Trouble.KEYS):
+            seed = secret_seed_of(self._party.folder, request.header["experiment"])
+            if experiment.contributors:
+                experiment.secrecy.secret_key()
         request, spool = self._gathering.whole(request), self._gathering.spool
         try:
             experiment = replace(experiment, seed=seed)
@@ -73,46 +101,65 @@ class DeployedNode:
         return Packet()
 
     def evaluate(self, request: Packet) -> Packet:
+        """The model's listed figures on the root data. A task's own metrics stay here."""
         experiment, _, model = self._open(request, "auditor")
-        measured = measures.evaluation(experiment)(model.to(experiment.device))
-        return self._signed(Packet({"evaluation": measured}), request)
+        measured = measures.evaluator_of(experiment)(model.to(experiment.device))
+        figures = {
+            f"root-{name}": float(measured[name])
+            for name in FIGURES
+            if measured.get(name) is not None
+        }
+        return self._signed(Packet({"evaluation": figures}), request)
+
+    @property
+    def _account(self) -> AccountFile:
+        return AccountFile(self._party.folder / ACCOUNT)
+
+    def _require_agreement(self, request: Packet, role: str) -> None:
+        self._party = Party(self._party.folder)  # its owner may have changed its files
+        with told_as(Trouble.RELEASE):
+            request.check_version()
+        if not (agreement := str(request.header.get("agreement"))).startswith(RELEASE):
+            raise TroubleError(Trouble.RELEASE)
+        if self._config.role != role:
+            raise TroubleError(Trouble.IS_AN_AUDITOR if role == "device" else Trouble.IS_A_DEVICE)
+        with told_as(Trouble.FILES):
+            if agreement != self._party.agreement:
+                raise TroubleError(Trouble.AGREEMENT)
 
     def _check(self, request: Packet, role: str) -> _Envelope:
-        self._party = Party(self._party.folder)  # its owner may have changed its files
-        request.check_version()
-        if self._config.role != role:
-            raise RefusedError(
-                f"this node's config says {self._config.role}, and the server's roster {role}"
-            )
-        envelope = validate_as(_Envelope, request.header, "field")
-        if envelope.agreement != self._party.agreement:
-            raise RefusedError("this node's settings.toml or schema.json differs from the server's")
-        return envelope
+        self._require_agreement(request, role)
+        with told_as(Trouble.ENVELOPE):
+            return validate_as(_Envelope, request.header, "field")
 
     def _experiment(self) -> Experiment:
         """It stays loaded, until the settings, the schema or the data change."""
         names = "settings.toml", "schema.json", self._config.data or "party.toml"
-        key = fingerprint(filter(Path.exists, (self._party.folder / name for name in names)))
-        if self._loaded is None or self._loaded[0] != key:
-            self._loaded = None  # so that two are never held
-            self._loaded = key, assemble_party(self._party, self._config)
+        with told_as(Trouble.DATA):
+            key = fingerprint(filter(Path.exists, (self._party.folder / name for name in names)))
+            if self._loaded is None or self._loaded[0] != key:
+                self._loaded = None  # so that two are never held
+                self._loaded = key, assemble_party(self._party, self._config)
         return self._loaded[1]
 
     def _open(self, request: Packet, role: str) -> tuple[Experiment, DiskStore, GlobalModel]:
         envelope = self._check(request, role)
-        experiment, model = self._experiment(), GlobalModel.unpack(request)
+        experiment = self._experiment()
+        with told_as(Trouble.MODEL):
+            model = GlobalModel.unpack(request)
         own = experiment.initial_model
         if model.layout != own.layout or _forms(model) != _forms(own):
-            raise RefusedError("the server sent another model than this node's settings describe")
+            raise TroubleError(Trouble.MODEL)
         real = Real(self._party.folder, envelope.experiment)
-        return replace(experiment, real=real), self._store(envelope), model
+        with told_as(Trouble.STATE):
+            return replace(experiment, real=real), self._store(envelope), model
 
     def _store(self, envelope: _Envelope) -> DiskStore:
         folder = self._party.folder / "state" / envelope.experiment
         store, marker = DiskStore(folder, durable=True), folder / "rewinds.json"
         seen = json.loads(marker.read_text(encoding="utf-8"))["seen"] if marker.exists() else 0
         if len(envelope.rewinds) < seen:
-            raise RefusedError("the request is from before the server's last restart")
+            raise TroubleError(Trouble.STALE)
         if missed := envelope.rewinds[seen:]:
             store.rewind(min(missed))
             write_json(marker, {"format-version": FORMAT_VERSION, "seen": len(envelope.rewinds)})
@@ -120,7 +167,8 @@ class DeployedNode:
         return store
 
     def _signed(self, reply: Packet, request: Packet) -> Packet:
-        key = read_signing_key(self._party.folder)
+        with told_as(Trouble.KEYS):
+            key = read_signing_key(self._party.folder)
         # So that whoever rewrites the run's folder cannot add auditors of their own.
         reply = reply.with_header({"panel-size": self._party.settings.num_auditors})
         return signing.sign(reply, signing.binding(request, self._gathering.spool), key)

@@ -14,10 +14,17 @@ import tomli_w
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from floa_app.errors import InputError, RunError, blame
-from floa_app.settings.model import Settings, Trait, keys_of, validate, validate_as
+from floa_app.files import read_json
+from floa_app.settings.model import Settings, Trait, keys_of, validate_as
 from floa_app.settings.reading import read_toml, with_canonical_keys
+from floa_app.settings.stored import stored_settings
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Of a federation: its `party.toml` and `schema.json`, and so its `settings.toml`."""
+RELEASE = "2-"
+"""Starts each agreement. It changes when parties of two releases can no longer work together."""
+FIGURES = ("accuracy", "auroc", "f1", "r2", "iou", "perplexity", "loss")
+"""Those of an evaluation that leave an auditor, and that a status shows."""
 NAME = r"[a-z0-9][a-z0-9-]{0,39}"
 
 
@@ -30,7 +37,7 @@ class Record(BaseModel):
 class Config(Record):
     """`party.toml`, which belongs to the party's owner. On a node it becomes the node config."""
 
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 2
     role: Literal["server", "auditor", "device"]
     name: str = Field(pattern=f"^{NAME}$")
     address: str
@@ -121,9 +128,7 @@ class Party:
     @cached_property
     def settings(self) -> Settings:
         """Paths in them are relative to the folder, so that it can move."""
-        values = read_toml(self.folder / "settings.toml")
-        with blame(str(self.folder / "settings.toml")):
-            settings = validate(with_canonical_keys(values.items()))
+        settings = stored_settings(self.folder / "settings.toml", self.format_version)
         paths = {name: getattr(settings, name) for name in ("initial_model", "detector", "include")}
         return settings.changed(
             **{name: str(self.folder / path) for name, path in paths.items() if path}
@@ -131,19 +136,23 @@ class Party:
 
     @cached_property
     def schema(self) -> dict[str, Any]:
-        with blame(f"cannot read {self.folder / 'schema.json'}"):
-            return dict(json.loads((self.folder / "schema.json").read_text(encoding="utf-8-sig")))
+        return read_json(self.folder / "schema.json", FORMAT_VERSION)
+
+    @property
+    def format_version(self) -> int:
+        """The federation's. `schema.json` has it, as that file always travels with the settings."""
+        return int(self.schema["format-version"])
 
     @property
     def agreement(self) -> str:
-        """Equal for parties whose labels, preprocessing, model and training are the same."""
-        config, usual = self.settings.as_config(), Settings().as_config()
-        unset = {key for key in keys_of(Trait.ADDED) if config[key] == usual[key]}
+        """Equal for parties whose release, labels, preprocessing, model and training match."""
+        config = self.settings.as_config()
         shared = {
             "schema": self.schema,
-            "settings": {key: config[key] for key in keys_of(Trait.AGREED) - unset},
+            "settings": {key: config[key] for key in keys_of(Trait.AGREED)},
         }
-        return hashlib.sha256(json.dumps(shared, sort_keys=True).encode()).hexdigest()[:16]
+        digest = hashlib.sha256(json.dumps(shared, sort_keys=True).encode()).hexdigest()
+        return RELEASE + digest[:16]
 
     def roster(self) -> Roster:
         with blame(f"cannot read {self.folder / 'roster.json'}"):

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from strategies.protocol.packets import Packet, RefusedError, prefixed, unbundle
+from floa_app.deploy.trouble import Trouble, TroubleError
+from strategies.protocol.packets import Packet, prefixed, unbundle
 from strategies.protocol.spool import Spool
 
 PIECE_SIZE = 64 << 20
@@ -66,4 +67,4 @@ class Gathering:
 
     def _require(self, packet: Packet, count: object) -> None:
         if (packet.header["nonce"], count) != (self._nonce, self._count):
-            raise RefusedError("it lacks earlier pieces of the request; was it restarted?")
+            raise TroubleError(Trouble.PIECES)

@@ -1,5 +1,7 @@
 """Flower's entry point on a real server. It has no path by which attackers could see updates."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,8 +10,10 @@ from flwr.serverapp import Grid, ServerApp
 
 from floa_app.deploy.assembly import assemble_party
 from floa_app.deploy.draws import secret_seed_of
+from floa_app.deploy.live import Live
 from floa_app.deploy.party import Party
 from floa_app.deploy.transport import DeployedNodes
+from floa_app.errors import InputError
 from floa_app.parties.secrecy import Real
 from floa_app.runs.flower_log import failures_logged, log_display
 from floa_app.runs.folder import RunFolder
@@ -18,13 +22,18 @@ from floa_app.runs.resuming import resumed_settings
 from floa_app.runs.rounds import Engine
 from floa_app.training.state import MemoryStore
 
+_NO_NEW_BUDGET = (
+    "earlier runs count too, and each device sizes its noise by its own num-server-rounds; "
+    "lower the server's, or agree on a higher privacy-epsilon"
+)
+
 app = ServerApp()
 
 
 @app.main()
 def main(grid: Grid, context: Context) -> None:
-    with failures_logged():
-        party = Party(Path(str(context.run_config["party"])))
+    party = Party(Path(str(context.run_config["party"])))
+    with failures_logged(), _refusal_noted(party):
         settings = party.settings.changed(
             resume=True, resume_from=context.run_config["resume-from"]
         )
@@ -35,15 +44,28 @@ def main(grid: Grid, context: Context) -> None:
             settings, assemble_party(party, party.config), folder, log_display(), deployed=True
         )
         run.names = lambda: party.roster().device_names()
-        run.complete(lambda: _start_engine(run, party, grid))
+        nodes = DeployedNodes(run, party, grid, run.experiment.make_server().judge.has_auditor)
+        if settings.privacy_epsilon and run.privacy.to_play:
+            run.privacy.require_budget(nodes.rounds_left(run.privacy.to_play), _NO_NEW_BUDGET)
+        run.complete(lambda: _start_engine(run, party, nodes))
 
 
-def _start_engine(run: Run, party: Party, grid: Grid) -> Engine:
+@contextmanager
+def _refusal_noted(party: Party) -> Iterator[None]:
+    """Leave bad input for `floa deploy start` to report, since `flwr run` exits with 0."""
+    try:
+        yield
+    except InputError as error:
+        Live(party.folder).update({"refusal": str(error)})
+        raise
+
+
+def _start_engine(run: Run, party: Party, nodes: DeployedNodes) -> Engine:
     seed = secret_seed_of(party.folder, run.folder.experiment_id)
     real = Real(party.folder, run.folder.experiment_id)
     server = replace(run.experiment, seed=seed, real=real).make_server()
     server.fewest_selected = server.quorum
-    nodes = DeployedNodes(run, party, grid, server.judge.has_auditor)
+    nodes.begin()
     server.spool = nodes.spool
     run.evaluate = None if party.config.data else nodes.evaluate
     return Engine(server, nodes, MemoryStore())

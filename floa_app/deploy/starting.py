@@ -17,9 +17,10 @@ from filelock import FileLock, Timeout
 from floa_app.deploy import templates
 from floa_app.deploy.live import Live
 from floa_app.deploy.logs import Log
+from floa_app.deploy.membership import make_private
 from floa_app.deploy.party import Party
 from floa_app.deploy.reaching import require_server
-from floa_app.errors import InputError, RunError, describe
+from floa_app.errors import InputError, RunError, blame, describe
 from floa_app.processes import is_listening, running, search_path, wait_for_port
 
 START_LOCK = ".start.lock"
@@ -37,7 +38,6 @@ def find_nginx() -> str:
 def _environment(party: Party) -> dict[str, str]:
     home = party.folder / "flwr"
     home.mkdir(exist_ok=True)
-    quiet = {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1"}
     caches = {
         "FLOA_CACHE_DIR": str(home / "cache"),
         "NUMBA_CACHE_DIR": str(home / "numba"),
@@ -45,13 +45,15 @@ def _environment(party: Party) -> dict[str, str]:
     }
     ours = {"FLWR_HOME": str(home), "PATH": search_path(), "PYTHONUNBUFFERED": "1"}
     # Else glibc keeps freed messages in a heap for each of Flower's threads.
-    return {"MALLOC_ARENA_MAX": "2", **quiet, **caches, **os.environ, **ours}
+    return {"MALLOC_ARENA_MAX": "2", **caches, **os.environ, **templates.NO_TELEMETRY, **ours}
 
 
 @contextmanager
 def started(party: Party) -> Iterator[Log]:
     """Keeps a second start out, and logs how this one ends."""
     config = party.config
+    with blame(f"{party.folder} must be for its owner alone"):
+        make_private(party.folder)  # it may have come in an archive that keeps no permissions
     with ExitStack() as stack:
         try:  # `floa status` holds the lock for a moment
             stack.enter_context(FileLock(party.folder / START_LOCK, timeout=0.5))
@@ -113,7 +115,7 @@ def start_server(
     folder, environment, began = party.folder, _environment(party), time.time()
     party.require_can_listen()
     _allow_all_files()
-    Live(folder).update({"phase": "starting", "connected": [], "awaited": []})
+    Live(folder).update({"phase": "starting", "connected": [], "awaited": [], "refusal": ""})
     (folder / "flwr/run-config.toml").write_text(
         tomli_w.dumps({"party": str(folder), "resume-from": resume_from}), encoding="utf-8"
     )
@@ -144,6 +146,8 @@ def start_server(
                 if _configure_nginx(party, len(roster.members)):
                     os.kill(int((folder / "flwr/nginx.pid").read_text()), signal.SIGHUP)
             time.sleep(1)
+    if refusal := Live(folder).facts.get("refusal"):
+        raise InputError(refusal)
     _require_success(folder / "run/summary.json", began)
 
 

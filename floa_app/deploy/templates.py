@@ -7,10 +7,19 @@ from contextlib import suppress
 from floa_app.deploy.party import Config
 
 LARGEST_REQUEST_MB = 8  # Flower sends arrays in pieces of 5 MiB
+DOWNLOADS = "cache"
 _CONNECTIONS_A_NODE = 4
 
-START_SCRIPT = """\
+NO_TELEMETRY = {
+    "FLWR_TELEMETRY_ENABLED": "0",
+    "FLWR_DISABLE_UPDATE_CHECK": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
+_NO_TELEMETRY = " ".join(f"{name}={value}" for name, value in NO_TELEMETRY.items())
+
+START_SCRIPT = f"""\
 #!/bin/sh
+export {_NO_TELEMETRY}
 exec floa deploy start "$(dirname "$0")" "$@"
 """
 
@@ -71,7 +80,9 @@ def systemd_unit(config: Config) -> str:
     # A run that ended as failed fails again at once, and is not to be started for ever.
     limit = "StartLimitIntervalSec=600\nStartLimitBurst=5\n" if config.role == "server" else ""
     is_privileged = config.role == "server" and config.public_port < 1024
-    low_port = "AmbientCapabilities=CAP_NET_BIND_SERVICE\n" * is_privileged
+    low_port = "AmbientCapabilities=CAP_NET_BIND_SERVICE\n" if is_privileged else ""
+    # Nothing else is writable, and a pretrained model is downloaded into the user's cache.
+    cache = f"/opt/floa/{config.name}/{DOWNLOADS}"
     return f"""\
 [Unit]
 Description=FL-OA {config.role} {config.name}
@@ -80,6 +91,9 @@ After=network-online.target
 {limit}
 [Service]
 User=floa
+UMask=0077
+Environment={_NO_TELEMETRY}
+Environment=XDG_CACHE_HOME={cache} HF_HOME={cache}/huggingface TORCH_HOME={cache}/torch
 ExecStart=/opt/floa/venv/bin/floa deploy start /opt/floa/{config.name}
 Restart={restart}
 RestartSec=10

@@ -15,7 +15,8 @@ from floa_app.deploy import pieces
 from floa_app.deploy.gate import ReplyLimit
 from floa_app.deploy.keys import as_flower_stores_it
 from floa_app.deploy.live import Live
-from floa_app.deploy.party import Member, Party
+from floa_app.deploy.party import FIGURES, Member, Party
+from floa_app.deploy.trouble import Trouble
 from floa_app.runs.loop import Run
 from floa_app.runs.panels import Panel, Panels
 from strategies.audit import signing
@@ -30,40 +31,69 @@ from strategies.rules.updates import MOST_DIRECTIONS
 Key = TypeVar("Key")
 
 _GRACE = 60.0  # seconds that the first round waits for the rest, once a quorum is there
-_GATHER, _EVALUATE = "query.gather", "query.evaluate"
+_BUDGET, _GATHER, _EVALUATE = "query.budget", "query.gather", "query.evaluate"
 _PHASES = {
+    _BUDGET: "starting",
     MessageType.TRAIN: "training",
     _GATHER: "auditing",
     AUDIT: "auditing",
     _EVALUATE: "evaluating",
 }
 _MANY = 100  # the status lags a tenth of a second for so many that are awaited
+# A node of format version 1 knows of no other release, and takes its agreement for other settings.
+_OF_ANOTHER_RELEASE = Failure(
+    "the node failed: this node's settings.toml or schema.json differs from the server's"
+)
 
 
 class DeployedNodes:
+    """It writes nothing into the run's folder before `begin`."""
+
     def __init__(self, run: Run, party: Party, grid: Grid, audited: bool) -> None:
         self._run, self._party, self._grid = run, party, grid
         self._audited, self._live = audited, Live(party.folder)
         self.spool = Spool(party.folder / "flwr")
-        record = run.folder.read_json("run.json")
-        self._rewinds = [*record.get("rewinds", []), len(run.lines)]
+        record = run.folder.read_json("run.json") if run.folder.exists() else {}
+        self._rewinds: list[int] = record.get("rewinds", [])
         self._panels = Panels.of(record if audited else {})
-        run.folder.note({**self._panels.as_record(), "rewinds": self._rewinds})
         model = run.experiment.initial_model.pack()
         self._limit = ReplyLimit.for_model(model.size, len(model.tensors))
         # A private auditor sends its directions, each half as large as the model.
         models = MOST_DIRECTIONS // 2 if run.settings.private else 1
         self._auditors_limit = ReplyLimit.for_model(models * model.size, len(model.tensors))
         self._auditors_limit.write(party.folder)
-        self._round = len(run.lines)
+        self._round = 0
         self._patience = _GRACE
         self._auditors: dict[str, Member] = {}
         self._device_nodes: dict[int, int] = {}
         self._names: dict[int, str] = {}
         """By node id."""
 
+    def begin(self) -> None:
+        """Note the round from which the run goes on, so that the nodes go back to it too."""
+        self._round = len(self._run.lines)
+        self._rewinds.append(self._round)
+        self._run.folder.note({**self._panels.as_record(), "rewinds": self._rewinds})
+
+    def rounds_left(self, most: int) -> dict[int, int]:
+        """For how many rounds each device says it can pay; `most` for one that does not say."""
+        self._await_quorum()
+        members = self._party.roster().active("device").values()
+        left = {member.device: most for member in members}
+        query = Packet({"agreement": self._party.agreement, "rounds": most})
+        for device, reply in self._exchange(_BUDGET, query, self._device_nodes):
+            if isinstance(reply, Packet) and type(told := reply.header.get("rounds-left")) is int:
+                left[device] = told
+        return left
+
     def devices(self) -> Sequence[int]:
-        """Waits until enough devices and most auditors are connected."""
+        """Those that are connected, once a round can start."""
+        self._await_quorum()
+        self._record_auditors()
+        return list(self._device_nodes)
+
+    def _await_quorum(self) -> None:
+        """Wait until enough devices and most auditors are connected."""
         said, ready, settings = "", math.inf, self._run.settings
         self.spool.clear()
         while True:
@@ -85,8 +115,7 @@ class DeployedNodes:
                 everyone = len(online) == len(members) + len(self._auditors)
                 if everyone or time.monotonic() - ready >= self._patience:
                     self._patience, self._device_nodes = 0, devices
-                    self._record_auditors()
-                    return list(devices)
+                    return
             status = f"Waiting: {len(devices)} devices and {auditors} auditors are connected"
             if status != said:
                 self._run.display.say(said := status)
@@ -123,11 +152,11 @@ class DeployedNodes:
         return self._ask_auditors(AUDIT, request)
 
     def evaluate(self, model: GlobalModel) -> dict[str, Any]:
-        """The median of what the auditors measure on their root data."""
+        """The median of what the auditors measure on their root data, as `root-loss` and so on."""
         replies = self._ask_auditors(_EVALUATE, model.pack())
         reports = [r.header.get("evaluation") for r in replies.values() if isinstance(r, Packet)]
         medians = {}
-        for name in ("accuracy", "auroc", "f1", "r2", "iou", "perplexity", "loss"):
+        for name in (f"root-{figure}" for figure in FIGURES):
             values = [report.get(name) for report in reports if isinstance(report, dict)]
             numbers = [value for value in values if isinstance(value, float)]
             finite = list(filter(math.isfinite, numbers))
@@ -175,7 +204,8 @@ class DeployedNodes:
         for key, reply in exchange_packets(self._grid, requests, timeout, limit.size):
             del awaited[key]
             self._live.update({"awaited": sorted(awaited.values())}, len(awaited) // _MANY / 10)
-            yield key, reply
+            is_other = isinstance(reply, Failure) and reply == _OF_ANOTHER_RELEASE
+            yield key, Failure(f"the node failed: {Trouble.RELEASE}") if is_other else reply
 
     def _ask_auditors(self, kind: str, packet: Packet) -> dict[str, Reply]:
         request = self._stamped(packet)

@@ -27,7 +27,7 @@ from flwr.supercore.runtime import RuntimeHttpClient
 from flwr.supernode.runtime.run_clientapp import pull_task_input, push_message, push_task_output
 
 from floa_app.deploy.live import Live
-from floa_app.errors import describe
+from floa_app.deploy.trouble import Trouble, TroubleError, told_as
 from floa_app.spreadsheets import one_line
 
 
@@ -70,10 +70,12 @@ class Worker:
         task = one_line(about.message_type.removeprefix("query."))[:40]
         self.live.update({"working": True, "round": round_, "task": task})
         try:
-            reply = self._app(run, fab)(request, context)
-        except Exception as error:
-            log(logging.ERROR, "Cannot %s in round %s: %s", task, round_, cause := describe(error))
-            reply = Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, cause), reply_to=request)
+            with told_as(Trouble.APP):  # whatever an approved app raises, only fixed words leave
+                reply = self._app(run, fab)(request, context)
+        except TroubleError as error:
+            log(logging.ERROR, "Cannot %s in round %s: %s", task, round_, cause := error.details)
+            failure = Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, str(error))
+            reply = Message(failure, reply_to=request)
         seconds = round(time.monotonic() - started, 3)
         self.live.update({"working": False, "seconds": seconds, "error": cause})
         return reply

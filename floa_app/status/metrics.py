@@ -43,7 +43,8 @@ class _Gauges(Collector):
             "certificate_end_timestamp_seconds": ("When it ends", facts["certificate-ends"]),
         }
         for name, value in facts.get("evaluation", {}).items():
-            gauges[f"model_{name}"] = "Of the last evaluation", value
+            where = "the auditors' root data" if name.startswith("root-") else "the test data"
+            gauges[f"model_{name.replace('-', '_')}"] = f"Of the last evaluation, on {where}", value
         for name, (meaning, value) in gauges.items():
             if value is not None:
                 yield GaugeMetricFamily(f"floa_{name}", meaning, float(value))

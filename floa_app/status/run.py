@@ -8,15 +8,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from floa_app.deploy.party import FIGURES
 from floa_app.errors import blame
 from floa_app.files import read_json
+from floa_app.runs.folder import FORMAT_VERSION
 from floa_app.settings.reading import read_toml
 from strategies.findings import FINDINGS, UNSEEN
 
 Facts = dict[str, Any]
 
-_FORMAT_VERSION = 1
-_OF_AN_EVALUATION = ("accuracy", "auroc", "f1", "r2", "iou", "perplexity", "loss")
+_OF_AN_EVALUATION = (*FIGURES, *(f"root-{name}" for name in FIGURES))
 _LATE = ("no reply before the deadline", "had not fully arrived")
 
 
@@ -71,7 +72,7 @@ class _Progress:
     def catch_up(self) -> None:
         for line in self.metrics.new_lines():
             self.last, self.skipped = line, self.skipped + bool(line["skipped"])
-            if "loss" in line:
+            if "loss" in line or "root-loss" in line:
                 self.evaluation = {key: line[key] for key in _OF_AN_EVALUATION if key in line}
         for line in self.audit.new_lines():
             if self.last_round and self.last_round[0]["round"] != line["round"]:
@@ -100,10 +101,11 @@ class RunWatcher:
             return {"device": device, "name": names.get(device, f"device-{device}")}
 
         running, summary = is_held(folder / ".lock"), self._stored("summary.json")
+        ended = summary.get("status") in ("finished", "failed")
         refused = [own for own in progress.last_round if not own["score"]]
         kinds = [kind for kind, _ in progress.findings.values()]
         return {
-            "state": "running" if running else summary.get("status", "stopped"),
+            "state": "running" if running else summary["status"] if ended else "stopped",
             "error": "" if running else summary.get("error", ""),
             "round": progress.last.get("round", 0),
             "rounds": read_toml(folder / "settings.toml").get("num-server-rounds"),
@@ -131,7 +133,7 @@ class RunWatcher:
 
     def _stored(self, name: str) -> Facts:
         path = self._folder / name
-        return read_json(path, _FORMAT_VERSION) if path.exists() else {}
+        return read_json(path, FORMAT_VERSION) if path.exists() else {}
 
     def _checkpoint(self) -> Facts | None:
         found = []
