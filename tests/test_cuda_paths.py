@@ -40,6 +40,7 @@ CASES = [
     "model=cnn augment=true clip-norm=1 weight-decay=0.01 local-epochs=1 batch-size=200",
     "strategy=fl-oa-cone cleanse=true",
     "strategy=fl-oa-cone strategy-options=bar=0.7",
+    "strategy=fl-oa-cone private=true hidden-size=48",
     "task=mine:blobs",
     "task=mine:blobs strategy=krum",
     "task=mine:line strategy=fl-oa-cone",

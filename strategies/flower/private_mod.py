@@ -95,10 +95,12 @@ class _PrivateDevice:
     def _listed(self, content: RecordDict) -> RecordDict:
         """The metrics that may leave, in one record with a fixed name."""
         found = {k: v for record in content.metric_records.values() for k, v in record.items()}
-        listed = {k: v for k, v in found.items() if k in self.metrics and not isinstance(v, list)}
+        listed = MetricRecord(
+            {k: v for k, v in found.items() if k in self.metrics and not isinstance(v, list)}
+        )
         if kept := sorted(found.keys() - listed.keys()):
             log(INFO, "These metrics stay here; private_mod sends listed numbers only: %s", kept)
-        return RecordDict({"metrics": MetricRecord(listed)} if listed else {})
+        return RecordDict({"metrics": listed} if listed else {})
 
 
 def _content_of(reply: Message) -> RecordDict:
