@@ -1,0 +1,2 @@
+#!/bin/sh
+exec floa deploy start "$(dirname "$0")" "$@"
