@@ -27,6 +27,14 @@ def replacing(path: Path, durable: bool = False) -> Iterator[Path]:
         temporary.unlink(missing_ok=True)
 
 
+def make_folder(path: Path, private: bool) -> None:
+    """Make the folder, if it is new. Only its owner can enter a `private` one, new or not."""
+    path.mkdir(0o700 if private else 0o777, parents=True, exist_ok=True)
+    if private and path.stat().st_mode & 0o077:
+        with blame(f"cannot close {path} to other users; name a new folder inside it"):
+            path.chmod(0o700)
+
+
 def sync(path: Path) -> None:
     with path.open("ab") as file:
         os.fsync(file.fileno())

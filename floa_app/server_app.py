@@ -41,5 +41,5 @@ def _prepare(grid: Grid, context: Context) -> Run:
 
 def _start_engine(run: Run, grid: Grid) -> FlowerEngine:
     workspace = Workspace(run.folder.state)
-    workspace.publish(run.settings, run.experiment.split)
+    workspace.publish(run.settings, run.experiment)
     return FlowerEngine(run.experiment, grid, workspace, run.settings.round_timeout)

@@ -12,16 +12,19 @@ from floa_app.errors import InputError
 from floa_app.files import check_version, replacing
 
 
+def serialised(tensors: Mapping[str, Tensor], version: int, **notes: Any) -> bytes:
+    """A safetensors file whose metadata holds its format version and any `notes`."""
+    own = {n: tensor.detach().to("cpu", copy=True).contiguous() for n, tensor in tensors.items()}
+    # One key, because safetensors writes several in a random order.
+    return safetensors.torch.save(own, {"floa": json.dumps({"format-version": version, **notes})})
+
+
 def write_tensors(
     path: Path, tensors: Mapping[str, Tensor], version: int, durable: bool = False, **notes: Any
 ) -> None:
-    """A safetensors file whose metadata holds its format version and any `notes`."""
-    own = {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
-    # One key, because safetensors writes several in a random order.
-    metadata = {"floa": json.dumps({"format-version": version, **notes})}
+    """Write what `serialised` gives, whole or not at all."""
     with replacing(path, durable) as temporary:
-        content = safetensors.torch.save({n: t.contiguous() for n, t in own.items()}, metadata)
-        temporary.write_bytes(content)
+        temporary.write_bytes(serialised(tensors, version, **notes))
 
 
 def read_tensors(path: Path, version: int) -> tuple[dict[str, Tensor], dict[str, Any]]:

@@ -1,5 +1,6 @@
 """`floa_app.sweep`. Functions inside a test stand for those of a notebook."""
 
+import importlib
 import json
 from pathlib import Path
 
@@ -116,3 +117,18 @@ def test_a_failed_cell_is_a_row_and_a_bug_or_bad_input_is_raised():
     ]:
         with pytest.raises(InputError, match=message):
             swept(**settings)
+
+
+def test_a_change_to_a_module_that_a_function_calls_runs_its_cell_again(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    (file := tmp_path / "own_centre.py").write_text("def of(rows): return rows.mean(0)")
+    centre = importlib.import_module("own_centre")
+
+    def folder():
+        settings = {"num_server_rounds": 1, "output_dir": "grid", "progress": False}
+        return floa_app.sweep(strategy=lambda rows: centre.of(rows), **settings).summary.folder[0]
+
+    assert (first := folder()) == folder()
+    file.write_text("def of(rows): return rows.median(0).values")
+    assert folder() != first

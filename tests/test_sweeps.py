@@ -1,5 +1,6 @@
 """`floa sweep`: its file, what it runs and skips, and its tuning."""
 
+import importlib.util
 import json
 import shutil
 import subprocess
@@ -7,13 +8,16 @@ import time
 from contextlib import suppress
 from pathlib import Path
 from statistics import fmean
+from types import SimpleNamespace
 
 import psutil
 import pytest
 from conftest import PROJECT
 
 from floa_app.errors import InputError
+from floa_app.settings.model import validate
 from floa_app.simulation.cluster import Machine
+from floa_app.sweeps import algorithms
 from floa_app.sweeps.plan import presets
 from floa_app.sweeps.pool import Share
 from floa_app.sweeps.sweep import Sweep
@@ -98,6 +102,57 @@ def test_a_change_to_code_that_a_rule_imports_runs_its_cells_again(sweep):
     assert sweep(text).ran == []
     Path("own_helper.py").write_text("WEIGHT = 2.0")
     assert [cell.settings.strategy for cell in sweep(text).ran] == ["own_rule:Equal"]
+
+
+@pytest.fixture
+def edit_source(monkeypatch, tmp_path):
+    """Has sweeps read a changed copy of one of our modules, as after an upgrade."""
+    find = importlib.util.find_spec
+
+    def edit(module, old, new):
+        text = Path(find(module).origin).read_text()
+        assert old in text
+        (copy := tmp_path / "edited.txt").write_text(text.replace(old, new, 1))
+        spec = SimpleNamespace(origin=str(copy))
+        monkeypatch.setattr("importlib.util.find_spec", lambda n: spec if n == module else find(n))
+        algorithms._read.cache_clear()
+
+    yield edit
+    algorithms._read.cache_clear()
+
+
+def test_cells_of_a_changed_algorithm_run_again_and_their_results_are_kept(sweep, edit_source):
+    first = sweep(GRID)
+    medians = {c.key: summary(first, c.key) for c in first.ran if c.settings.strategy == "median"}
+    edit_source("strategies.rules.coordinatewise", '"""', '"""Another remark. ')
+    assert sweep(GRID).ran == []
+    edit_source("strategies.rules.coordinatewise", "return ", "return 2 * ")
+    assert "2 cells has changed" in sweep(GRID, "--dry-run").output
+    assert not (first.folder / "superseded").exists()
+    assert {cell.key for cell in sweep(GRID).ran} == medians.keys()
+    for key, before in medians.items():
+        assert json.loads((first.folder / f"superseded/{key}-1/summary.json").read_text()) == before
+    assert sweep(GRID).ran == []
+
+
+@pytest.mark.parametrize(
+    ("module", "changed"),
+    [
+        ("strategies.rules.cone.signs", ["fl-oa-cone"]),
+        ("floa_app.parties.pretenders", ["fl-oa-cone"]),
+        ("floa_app.training.trainers.sgd", ["fl-oa-cone", "median"]),
+        ("attacks.gaussian", ["fl-oa-cone", "median"]),
+        ("strategies.rules.krum", []),
+    ],
+)
+def test_an_algorithm_is_the_code_that_a_cell_uses(edit_source, module, changed):
+    def hashes():
+        named = {own: {"strategy": own, "attack": "gaussian"} for own in ("fl-oa-cone", "median")}
+        return {name: algorithms.algorithm_hash(validate(own), []) for name, own in named.items()}
+
+    before = hashes()
+    edit_source(module, "return ", "return 2 * ")
+    assert [name for name, found in hashes().items() if found != before[name]] == changed
 
 
 def test_a_change_to_the_data_runs_the_cells_again(sweep):

@@ -21,6 +21,8 @@ from floa_app.runs.folder import Line, RunFolder
 from floa_app.serving.saved import SavedModel
 from floa_app.sweeps.grid import label_of
 
+_MAIN_FIGURES = ("accuracy", "r2", "perplexity", "root-accuracy", "root-r2", "root-perplexity")
+
 
 class _HasModel:
     def __init__(self, make_predictor: Callable[[], Predictor]) -> None:
@@ -180,7 +182,7 @@ def table_of(lines: Iterable[Line], first: str) -> pd.DataFrame:
 
 
 def _devices(folder: RunFolder) -> pd.DataFrame:
-    """The first release wrote no such file, and has what it takes in the audit log."""
+    """A folder of format version 1 may lack the file, and has what it takes in the audit log."""
     if not (path := folder.path / "devices.csv").exists():
         audit = folder.read_lines("audit.jsonl")
         attackers = {line["device"] for line in audit if line.get("attacker")}
@@ -206,5 +208,5 @@ def _outcome(cell: stored.Result, is_kept: bool) -> Line:
 
 
 def _quality(figures: Mapping[str, Any]) -> str:
-    names = [own for own in ("accuracy", "r2", "perplexity") if figures.get(own) is not None]
+    names = [own for own in _MAIN_FIGURES if figures.get(own) is not None]
     return "".join(f", {name} {figures[name]:.4g}" for name in names)

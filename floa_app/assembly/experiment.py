@@ -1,12 +1,14 @@
 """Build the experiment that the settings describe. All bad input is found here, before training."""
 
 from floa_app.assembly.capacity import require_room_for_batches
+from floa_app.assembly.classes import positive_position, with_positive_class
 from floa_app.assembly.defence import build_optimizer, build_trainer, check_defence, rule_maker
 from floa_app.assembly.plugins import make_own_code_importable
 from floa_app.assembly.privacy import build_budget, check_model, check_round_size
 from floa_app.assembly.problem import Problem, load_problem
 from floa_app.assembly.threats import build_threats, named_attackers
 from floa_app.data.examples import Data
+from floa_app.data.schema import Schema
 from floa_app.data.split import Split, SplitPlan
 from floa_app.errors import InputError, blame
 from floa_app.parties.experiment import Experiment
@@ -21,14 +23,20 @@ from strategies.sampling import round_size
 _MANY_SITES = 1000
 
 
-def assemble(settings: Settings, split: Split | None = None) -> Experiment:
-    """Nodes pass the `split` that the server made, and have set up their imports themselves."""
+def assemble(
+    settings: Settings, split: Split | None = None, stored: Schema | None = None
+) -> Experiment:
+    """The experiment that the settings describe, with its data read and checked.
+
+    Nodes pass the `split` that the server made, and have set up their imports themselves.
+    `stored` is the description by which an earlier run read the data.
+    """
     keep_freed_memory()
     if split is None:
         make_own_code_importable(settings.include)
     check_before_data(settings)
     updates = 0 if split else round_size(settings.num_devices, settings.fraction_train)
-    problem = load_problem(settings, accelerator(settings.accelerator), updates)
+    problem = load_problem(settings, accelerator(settings.accelerator), updates, stored)
     return assemble_on(settings, problem, split)
 
 
@@ -40,7 +48,8 @@ def check_before_data(settings: Settings) -> None:
 
 
 def counted(settings: Settings, data: Data) -> Settings:
-    """With the number of devices and the attackers' share that follow from names."""
+    """With the number of devices, the attackers' share and the positive class of this data."""
+    settings = with_positive_class(settings, data)
     sites = data.sites.devices if data.sites else ()
     if sites:
         settings = settings.changed(num_devices=len(sites))
@@ -95,6 +104,7 @@ def experiment_for(
         server_optimizer=build_optimizer(settings),
         upload=settings.upload,
         metrics=problem.metrics,
+        positive=positive_position(settings, problem.data),
         quorum=settings.quorum,
         observe=settings.observe,
         auditors=settings.num_auditors,

@@ -1,7 +1,9 @@
 """Objects that were handed over in Python. Settings hold only text, so each goes by a name."""
 
 import hashlib
+import pickletools
 import secrets
+import sys
 from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -17,18 +19,29 @@ PREFIX = "python:"
 class Given:
     value: Any
     """A factory, or a `Dataset`."""
-    _digest: str = ""
+    _facts: tuple[str, set[str]] | None = None
 
     def digest(self) -> str:
         """Changes with the object's code and with what that refers to, as it was at first."""
-        if not self._digest:
+        return self._pickled()[0]
+
+    def modules(self) -> set[str]:
+        """The top-level modules that it refers to. The digest has only their names."""
+        return self._pickled()[1]
+
+    def _pickled(self) -> tuple[str, set[str]]:
+        if self._facts is None:
             import cloudpickle  # which a node's small install lacks
 
             try:
-                self._digest = hashlib.sha256(cloudpickle.dumps(self.value)).hexdigest()
+                content = cloudpickle.dumps(self.value)
             except Exception:  # what cannot be pickled, in whatever way, is never the same
-                self._digest = secrets.token_hex()
-        return self._digest
+                self._facts = secrets.token_hex(), set()
+            else:
+                texts = {own for _, own, _ in pickletools.genops(content) if isinstance(own, str)}
+                modules = {name.partition(".")[0] for name in texts & sys.modules.keys()}
+                self._facts = hashlib.sha256(content).hexdigest(), modules - {"__main__"}
+        return self._facts
 
 
 objects: ContextVar[Mapping[str, Given]] = ContextVar("objects", default=MappingProxyType({}))

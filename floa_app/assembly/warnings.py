@@ -18,10 +18,7 @@ _LARGE_LOAN = 0.25  # of the sites' training examples
 
 
 def warnings_about(settings: Settings, experiment: Experiment) -> list[str]:
-    found = []
-    if settings.table_version == 1 and experiment.data.preprocessing.get("kind") == "table":
-        found.append("The table is read as by the first release, with no dates and no units.")
-    found += experiment.data.warnings
+    found = list(experiment.data.warnings)
     if experiment.data.sites:
         found += _on_sites(settings, experiment)
     if caution := experiment.learner.trainer.caution(settings.learning_rate):

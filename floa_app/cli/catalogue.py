@@ -9,10 +9,10 @@ from rich.table import Table
 from rich.text import Text
 
 from attacks import ATTACKS
-from floa_app.data.loading import TABLE_PRESETS
 from floa_app.data.named import IMAGE_SETS
 from floa_app.errors import unknown
 from floa_app.models import MODELS
+from floa_app.settings.benchmarks import TABLE_BENCHMARKS
 from floa_app.settings.model import canonical_key
 from floa_app.settings.options import parameters_of
 from floa_app.settings.table import literal, settings_rows
@@ -45,7 +45,7 @@ def _datasets() -> Rows:
     images = [
         (name, "", f"From data-dir, or the hub's {s.hub_id}.") for name, s in IMAGE_SETS.items()
     ]
-    tables = [(name, "", "UCI's table, from data-dir.") for name in TABLE_PRESETS]
+    tables = [(name, "", "UCI's table, from data-dir.") for name in TABLE_BENCHMARKS]
     return [("digits", "", "1,797 images of 8×8 pixels, built in."), *images, *tables]
 
 

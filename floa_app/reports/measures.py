@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from floa_app.errors import InputError, unknown
 from floa_app.reports.results import Result, Results
 
-_BOOKKEEPING = {"format-version", "rounds", "seconds", "audit-lines"}
+_BOOKKEEPING = {"format-version", "rounds", "seconds", "audit-lines", "model-round"}
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,13 @@ _KNOWN = (
     Measure("iou", "Intersection over union", 3, higher_is_better=True),
     Measure("auroc", "AUROC", 3, higher_is_better=True),
     Measure("f1", "F1", 3, higher_is_better=True),
+    Measure("root-accuracy", "Accuracy on the root data (%)", higher_is_better=True),
+    Measure("root-r2", "R² on the root data", 3, higher_is_better=True),
+    Measure("root-perplexity", "Perplexity on the root data", higher_is_better=False),
+    Measure("root-iou", "Intersection over union on the root data", 3, higher_is_better=True),
+    Measure("root-auroc", "AUROC on the root data", 3, higher_is_better=True),
+    Measure("root-f1", "F1 on the root data", 3, higher_is_better=True),
+    Measure("root-loss", "Loss on the root data", 3, higher_is_better=False),
     Measure("final-accuracy", "The saved model's accuracy (%)", higher_is_better=True),
     Measure("final-auroc", "The saved model's AUROC", 3, higher_is_better=True),
     Measure("final-r2", "The saved model's R²", 3, higher_is_better=True),

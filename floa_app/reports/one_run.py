@@ -12,11 +12,12 @@ from floa_app.reports.measures import Measure, measure_of
 from floa_app.reports.results import Result
 from floa_app.reports.tables import reasons_table
 from floa_app.runs.folder import Line
-from floa_app.runs.summary import evaluation_in
+from floa_app.runs.summary import ROOT, evaluation_in, model_round
 from floa_app.studies.comparison import WAYS
 from strategies.findings import FINDINGS
 
 _MAIN = ("accuracy", "auroc", "f1", "r2", "iou", "perplexity")
+_DRAWN = ("accuracy", "r2", "perplexity", "backdoor-success")
 _OF_THE_DEFENCE = ("attacker-weight", "detection-rate", "false-alarm-rate", "skipped-rounds")
 _MOST_REASONS = 3
 
@@ -43,7 +44,9 @@ class RunContents:
         last = [evaluation_in(line) for line in self.result.rounds[-1:] if self.result.has_result]
         final = summary.get("final") or next(iter(last), {})
         keys = [key for key, value in final.items() if not isinstance(value, list)]
-        measures = map(measure_of, sorted(keys, key=lambda key: key not in _MAIN))
+        measures = map(
+            measure_of, sorted(keys, key=lambda key: key.removeprefix(ROOT) not in _MAIN)
+        )
         return Table(
             "model",
             "The saved model",
@@ -57,7 +60,8 @@ class RunContents:
         if "auditor-keys" in self.result.stored("run.json") and not found:
             return "The server has no test data, so the auditors measured these on their root data."
         if len(classes := found.get("classes", [])) == 2:
-            return f"AUROC and F1 are those of the class {classes[1]}."
+            positive = self.result.summary.get("positive-class", classes[1])
+            return f"AUROC and F1 are those of the class {positive}."
         return "AUROC and F1 are means over the classes." if classes else ""
 
     def _quality(self) -> Iterator[Item]:
@@ -65,7 +69,7 @@ class RunContents:
         yield table if table.rows else "The run saved no model."
         (panel,) = self.of_a_sweep.panels
         for measure in self.of_a_sweep.measures:
-            if measure.key in ("accuracy", "r2", "perplexity", "backdoor-success"):
+            if measure.key.removeprefix(ROOT) in _DRAWN:
                 draw = partial(comparisons.curves, panel, measure)
                 yield Plot(f"{measure.key}-by-round", "", draw)
 
@@ -91,7 +95,7 @@ class RunContents:
             "Figures from a few dozen examples are rough. AUROC needs two classes.",
         )
         compared = self.result.stored("comparison.json")
-        if compared.get("rounds") != self.result.summary["rounds"]:
+        if compared.get("rounds") != model_round(self.result.summary):
             yield "To see whether federating was worth it, run floa compare on this folder."
             return
         for measure in measures:

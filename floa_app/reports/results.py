@@ -42,7 +42,7 @@ class Result:
 
     @cached_property
     def devices(self) -> list[dict[str, str]]:
-        """The rows of `devices.csv`, which the first release did not write."""
+        """The rows of `devices.csv`, which a folder of format version 1 may lack."""
         if not self.folder or not (path := self.folder.path / "devices.csv").exists():
             return []
         with blame(f"cannot read {path}"), path.open(encoding="utf-8-sig", newline="") as file:
@@ -100,9 +100,8 @@ def _of_sweep(folder: SweepFolder) -> Results:
 
 
 def _of_run(folder: RunFolder) -> Results:
-    if not (folder.path / "summary.json").exists():
+    if not (summary := folder.summary()):
         raise InputError(f"the run in {folder.path} has not ended; wait for it, or resume it")
-    summary = folder.read_json("summary.json")
     settings = folder.settings()
     labels = {"strategy": settings.strategy}
     if summary.get("attacker-weight") is None:  # a deployment does not know who attacks

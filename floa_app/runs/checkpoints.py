@@ -93,7 +93,10 @@ class Checkpoints:
         return checkpoint
 
     def rewind(self, checkpoint: Checkpoint) -> None:
-        """Make the folder what it was at the checkpoint. What came after moves to `abandoned/`."""
+        """Cut the logs back to the checkpoint. What came after moves to `abandoned/`.
+
+        A saved model stays in its place, and usable, until the run saves another.
+        """
         path, later = self.folder.path, [r for r in self.rounds() if r > checkpoint.round]
         longer = [name for name in LOGS if self.folder.size(name) > checkpoint.log_sizes[name]]
         if longer or later:
@@ -102,10 +105,10 @@ class Checkpoints:
             for name in (*LOGS, *_OF_A_FINISHED_RUN):
                 if (path / name).exists():
                     shutil.copyfile(path / name, aside / name)
+            if (path / "adapter").exists():
+                shutil.copytree(path / "adapter", aside / "adapter")
             for round_ in later:
                 self._path(round_).rename(aside / self._path(round_).name)
-        for name in _OF_A_FINISHED_RUN:
-            (path / name).unlink(missing_ok=True)
         for name in longer:
             os.truncate(path / name, checkpoint.log_sizes[name])
 

@@ -10,6 +10,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from floa_app.parties.experiment import Experiment
 from floa_app.runs.folder import Line, RunFolder
 from floa_app.runs.notebook import LiveLine, bar, in_notebook
+from floa_app.runs.summary import ROOT, evaluation_in
 from floa_app.settings.model import FOLLOWING_THE_DATA, Settings
 from floa_app.spreadsheets import one_line
 from strategies.findings import FINDINGS
@@ -71,7 +72,7 @@ class LogDisplay(Display):
 
     def advance(self, line: Line, result: RoundResult, names: Names) -> None:
         round_ = line["round"]
-        if "loss" in line:
+        if evaluation_in(line):
             self._quality = _quality(line)
         for record in result.records:
             if (
@@ -112,10 +113,10 @@ class LogDisplay(Display):
 
     def end(self, summary: Line, folder: RunFolder) -> None:
         skipped = f" ({summary['skipped-rounds']} skipped)" if summary["skipped-rounds"] else ""
-        final = summary["final"] or {}
+        final, positive = summary["final"] or {}, summary.get("positive-class", "")
         self.say(
             f"Finished {summary['rounds']} rounds{skipped} in {summary['seconds']:.1f} s. "
-            f"The saved model: {_quality(final)}{_ranking(final)}"
+            f"The saved model: {_quality(final)}{_ranking(final, positive)}"
         )
         self.say(f"Mean of the last evaluations: {_quality(summary)}{_attackers(summary)}")
         if summary.get("epsilon"):
@@ -124,7 +125,7 @@ class LogDisplay(Display):
         tested = [site for site in summary.get("sites", []) if site["test-examples"]]
         for site in sorted(tested, key=lambda own: own.get("accuracy") or 0)[:_MOST_DEVICES]:
             where = f"{one_line(site['name'])}, on {site['test-examples']:,} test examples"
-            self.say(f"  At {where}: {_quality(site)}{_ranking(site)}")
+            self.say(f"  At {where}: {_quality(site)}{_ranking(site, positive)}")
         if self._keeps_folder:
             self.say(f"Plot: {folder.path / 'progress.png'}")
 
@@ -186,12 +187,20 @@ def _attackers(line: Line) -> str:
     return "" if weight is None else f", attackers' weight {weight:.0%}"
 
 
-def _ranking(line: Line) -> str:
+def _on_root_data(line: Line) -> Line:
+    return {key.removeprefix(ROOT): own for key, own in line.items() if key.startswith(ROOT)}
+
+
+def _ranking(line: Line, positive: str) -> str:
+    line = line if "loss" in line else _on_root_data(line)
     shown = {"AUROC": line.get("auroc"), "F1": line.get("f1")}
-    return "".join(f", {name} {value:.3f}" for name, value in shown.items() if value is not None)
+    text = "".join(f", {name} {value:.3f}" for name, value in shown.items() if value is not None)
+    return f"{text} for the class {one_line(positive)}" if text and positive else text
 
 
 def _quality(line: Line) -> str:
+    if "loss" not in line and (figures := _on_root_data(line)):
+        return f"on the root data, {_quality(figures)}"
     if line.get("accuracy") is not None:
         success = line.get("backdoor-success")
         backdoor = "" if success is None else f", backdoor success {success:.1f}%"

@@ -17,11 +17,11 @@ import tomli_w
 from filelock import FileLock, Timeout
 
 from floa_app.errors import InputError, blame
-from floa_app.files import read_json, replacing, sync, write_json
-from floa_app.settings.model import Settings, validate
-from floa_app.settings.reading import read_toml
+from floa_app.files import make_folder, read_json, replacing, sync, write_json
+from floa_app.settings.model import Settings
+from floa_app.settings.stored import stored_settings
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _LOCK = ".lock"
 
 Line = dict[str, Any]
@@ -44,7 +44,7 @@ class RunFolder:
             return folder
         # A run that was killed while it set its folder up leaves these.
         spared = (
-            ("settings.toml", "detector.safetensors")
+            ("schema.json", "settings.toml", "detector.safetensors")
             if resumes and (folder.path / _LOCK).exists()
             else ()
         )
@@ -60,22 +60,31 @@ class RunFolder:
         return (self.path / "run.json").exists()
 
     @contextmanager
-    def opened(self, settings: Settings) -> Iterator[None]:
-        """Create the folder or take it up again, and keep other processes out meanwhile."""
+    def opened(
+        self, settings: Settings, schema: Mapping[str, Any], private: bool
+    ) -> Iterator[None]:
+        """Create the folder or take it up again, and keep other processes out meanwhile.
+
+        A folder of an earlier format version has today's from here on. Only its owner can enter a
+        `private` one.
+        """
         with ExitStack() as stack:
             with blame(f"cannot use the run's folder {self.path}"):
-                self.path.mkdir(parents=True, exist_ok=True)
+                make_folder(self.path, private)
                 try:  # `floa status` holds the lock for a moment
                     stack.enter_context(FileLock(self.path / _LOCK, timeout=0.5))
                 except Timeout:
                     raise InputError("another run is using it") from None
                 if self.exists() and not (settings.resume or settings.resume_from):
                     raise InputError("another run has just taken it")
+                # In this order, a migration that is cut short can be made again.
+                write_json(self.path / "schema.json", {**schema, "format-version": FORMAT_VERSION})
                 self._write_settings(settings)
                 if not self.exists():
                     if settings.detector:
                         shutil.copyfile(settings.detector, self.path / "detector.safetensors")
                     self.note({"experiment-id": secrets.token_hex(8)})
+                self.note({"format-version": FORMAT_VERSION})
             yield
 
     def note(self, facts: Mapping[str, Any]) -> None:
@@ -94,6 +103,11 @@ class RunFolder:
             file.write_text(tomli_w.dumps(config), encoding="utf-8")
 
     @property
+    def version(self) -> int:
+        """The format version of `run.json`, which covers the settings and the logs."""
+        return int(self.read_json("run.json")["format-version"]) if self.exists() else 1
+
+    @property
     def experiment_id(self) -> str:
         return str(self.read_json("run.json")["experiment-id"])
 
@@ -105,6 +119,10 @@ class RunFolder:
     def parties(self) -> Path:
         """The simulated devices' and auditors' state."""
         return self.state / "parties"
+
+    def summary(self) -> Line:
+        """`summary.json`, or nothing before the run's first end."""
+        return self.read_json("summary.json") if self.size("summary.json") else {}
 
     def saved_model(self) -> Path:
         if not (file := self.path / "model.safetensors").exists():
@@ -144,8 +162,7 @@ class RunFolder:
         self.write("summary.json", summary)
 
     def settings(self) -> Settings:
-        """Those of the first release do not say how it read tables."""
-        return validate({"table-version": 1} | read_toml(self.path / "settings.toml"))
+        return stored_settings(self.path / "settings.toml", self.version)
 
 
 def _finite(value: Any) -> Any:

@@ -1,11 +1,10 @@
 """A run: its rounds, on any engine, and what is recorded and committed after each."""
 
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
 from floa_app.assembly.warnings import warnings_about
 from floa_app.errors import InputError, RunError, describe
@@ -17,14 +16,16 @@ from floa_app.runs.assessment import assess
 from floa_app.runs.checkpoints import Checkpoint, Checkpoints
 from floa_app.runs.devices import device_rows, suspicion, write_devices
 from floa_app.runs.display import Display
-from floa_app.runs.folder import FORMAT_VERSION, Line, RunFolder
+from floa_app.runs.failures import Failure, diverged, failure_of
+from floa_app.runs.folder import Line, RunFolder
+from floa_app.runs.model_file import ModelFile
 from floa_app.runs.privacy import RunPrivacy
 from floa_app.runs.rounds import Engine, rounds
-from floa_app.runs.summary import evaluation_in, failure_of, summarise
+from floa_app.runs.summary import evaluation_in, of_the_saved_model, resumed, summarise
 from floa_app.settings.model import Settings
 from floa_app.spreadsheets import one_line
-from floa_app.tensor_files import write_tensors
 from floa_app.training.evaluation import Evaluator
+from strategies.audit.judge import DIVERGED, AuditorLostError
 from strategies.protocol.global_model import GlobalModel
 from strategies.protocol.packets import prefixed, under
 from strategies.results import RoundResult
@@ -44,6 +45,8 @@ class Run:
     evaluate: Callable[[GlobalModel], Line] | None = None
     names: Callable[[], Mapping[int, str]] | None = None
     """The devices' names, where they have their own."""
+    facts: Line = field(default_factory=dict)
+    """What is noted in `run.json` as the run starts."""
     started: float = field(default_factory=time.monotonic)
     lines: list[Line] = field(default_factory=list)
     devices: list[Line] = field(default_factory=list)
@@ -55,6 +58,7 @@ class Run:
 
     def __post_init__(self) -> None:
         self.checkpoints, self.model = Checkpoints(self.folder), self.experiment.initial_model
+        self._file = ModelFile(self.experiment, self.folder)
         last = self.checkpoints.choose(self.settings.resume_from).round
         if last > self.settings.num_server_rounds:
             raise InputError(f"the run is at round {last}, past num-server-rounds; use resume-from")
@@ -69,28 +73,30 @@ class Run:
 
     def stepwise(self, start_engine: Callable[[], Engine]) -> Generator[list[Line], None, None]:
         """Each round's lines of the audit log, once the round is recorded."""
-        with self.folder.opened(self.settings):
+        private = self.deployed or self.settings.is_confidential
+        with self.folder.opened(self.settings, self.experiment.data.description(), private):
             self.privacy.carry_over_accounts()
             start = self._rewind()
             self.display.begin(self.settings, self.experiment, self.folder)
             self._warn(warnings_about(self.settings, self.experiment))
-            if sites := self.experiment.data.sites:
-                self.folder.note({"device-names": sites.devices})
+            self.folder.note(self.facts)
             if start.round:
                 self.display.say(f"Resuming after round {start.round}")
             try:
                 with self.display.progress(self.settings.num_server_rounds):
-                    yield from self._train(start_engine(), start)
+                    failure = yield from self._train(start_engine(), start)
                 self.display.plot(self.lines, self.folder)
             except BaseException as error:
-                stopped = isinstance(error, KeyboardInterrupt | SystemExit | GeneratorExit)
-                with suppress(OSError):  # on a full disk, the first error is the one to show
-                    self._conclude("the run was interrupted" if stopped else describe(error))
-                raise
+                if not (isinstance(error, AuditorLostError) and DIVERGED in str(error)):
+                    stopped = isinstance(error, KeyboardInterrupt | SystemExit | GeneratorExit)
+                    with suppress(OSError):  # on a full disk, the first error is the one to show
+                        self._conclude("the run was interrupted" if stopped else describe(error))
+                    raise
+                failure = diverged("the update from the root data is not finite")
             if not self.settings.checkpoint_every:
                 self.folder.remove_state()
-            failure, cause = failure_of(self.lines)
-            self.summary = self._conclude(cause, failure)
+            kind, cause = failure or ("", "")
+            self.summary = self._conclude(cause, kind)
         if failure:
             raise RunError(cause)
         self.display.list_devices(self.devices)
@@ -105,11 +111,16 @@ class Run:
     def _rewind(self) -> Checkpoint:
         start = self.checkpoints.choose(self.settings.resume_from)
         self.checkpoints.rewind(start)
+        if earlier := self.folder.summary():
+            self.folder.write_summary(resumed(earlier))
+            self._of_the_model = of_the_saved_model(earlier)
         DiskStore(self.folder.parties).rewind(start.round)
         self.lines, self.head = self.folder.read_lines("metrics.jsonl"), start.head
         return start
 
-    def _train(self, engine: Engine, start: Checkpoint) -> Iterator[list[Line]]:
+    def _train(
+        self, engine: Engine, start: Checkpoint
+    ) -> Generator[list[Line], None, Failure | None]:
         settings, model = self.settings, self.experiment.initial_model
         if start.round:
             saved = GlobalModel(
@@ -120,6 +131,7 @@ class Run:
         evaluate = self.evaluate or measures.evaluation(self.experiment, self._test)
         misbehaves = None if self.deployed else self.experiment.threats.misbehaves
         last, began = settings.num_server_rounds, time.monotonic()
+        audit: list[Line] = []
         for round_, result in rounds(engine, model, last, start.round, self.checkpoints.rounds):
             model = result.model
             audit = measures.audit_lines(round_, result, misbehaves)
@@ -127,7 +139,7 @@ class Run:
             due = round_ >= settings.evaluate_from and round_ % settings.evaluate_every == 0
             if due or round_ == last:
                 line = evaluate(model) | line
-            self._record(audit, line)
+            self._record(audit, line, model)
             self._commit(round_, model, engine)
             self._warn(result.warnings)
             self.display.advance(line, result, self._names)
@@ -136,15 +148,20 @@ class Run:
             yield audit
             began = time.monotonic()
         if engine.server.judge.unaudited_rounds == len(self.lines) and not settings.observe:
-            raise RunError(f"every round was skipped: {self.lines[-1]['skipped']}")
+            raise AuditorLostError(f"every round was skipped: {self.lines[-1]['skipped']}")
         self.model = model
-        self._save_model(model)
-        # A run that resumes at its end has not evaluated its last round, or not as today.
-        is_fresh = self.evaluate or start.round < last
-        self._assess(model, evaluation_in(self.lines[-1]) if is_fresh else evaluate(model))
+        failure = failure_of(self.lines, audit, lambda: evaluate(self.experiment.initial_model))
+        if not (failure and failure.kind == "diverged" and self._file.exists):
+            self._file.save(model)
+            self._of_the_model = {}
+            # A run that resumes at its end has not evaluated its last round, or not as today.
+            is_fresh = self.evaluate or start.round < last
+            self._assess(model, evaluation_in(self.lines[-1]) if is_fresh else evaluate(model))
+        return failure
 
-    def _record(self, audit: list[Line], line: Line) -> None:
-        head, chained = trail.extend(self.head, audit)
+    def _record(self, audit: list[Line], line: Line, model: GlobalModel) -> None:
+        last = [own | {"model": self._file.hash(model)} for own in audit[-1:]]
+        head, chained = trail.extend(self.head, audit[:-1] + last)
         self.folder.append("audit.jsonl", chained)
         self.head = head
         self.folder.append("metrics.jsonl", [line])
@@ -170,17 +187,6 @@ class Run:
                 f"no device sent an update in the last {self._silent_rounds} rounds: {cause}"
             )
 
-    def _save_model(self, model: GlobalModel) -> None:
-        data = self.experiment.data
-        state = self.experiment.learner.network.state_dict(model)
-        write_tensors(
-            self.folder.path / "model.safetensors", state, FORMAT_VERSION, **data.description()
-        )
-        if data.preprocessing.get("backbone", {}).get("lora-rank"):
-            module: Any = self.experiment.learner.network.module
-            module.load_state_dict(state)
-            module.save_adapter(self.folder.path / "adapter")
-
     def _assess(self, model: GlobalModel, final: Line) -> None:
         if self.evaluate:
             self._of_the_model = {"final": final or None}
@@ -199,6 +205,8 @@ class Run:
     def _conclude(self, error: str, failure: str = "") -> Line:
         summary = summarise(self.lines, time.monotonic() - self.started, error)
         summary |= {"warnings": self.warnings, **self._of_the_model}
+        if self.settings.positive_class:
+            summary["positive-class"] = self.settings.positive_class
         if summary["epsilon"] is not None:  # no honest device reports more
             summary["epsilon"] = min(summary["epsilon"], self.settings.privacy_epsilon) or None
             summary["outside-epsilon"] = self.privacy.outside_epsilon()

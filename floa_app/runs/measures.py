@@ -97,6 +97,7 @@ def evaluator_of(experiment: Experiment) -> Evaluator:
         len(data.classes),
         experiment.metrics,
         data.objective,
+        experiment.positive,
     )
 
 

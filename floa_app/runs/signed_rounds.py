@@ -25,7 +25,7 @@ class Signatures:
     fixed_lines: dict[str, int] = field(default_factory=dict)
     """For each key, how many of the log's first lines its last signature covers."""
     panel_sizes: dict[str, int] = field(default_factory=dict)
-    """How many auditors each says there are. Those of the first release do not say."""
+    """How many auditors each says there are. A log of format version 1 may not say."""
     count: int = 0
 
     def check(self, lines: Sequence[Line]) -> None:
@@ -77,7 +77,7 @@ def _check_weights(judged: Sequence[Line], verdicts: Sequence[Line]) -> Verdict:
         weight = torch.tensor(1 / len(judged)) if line.get("observed") else weight
         found = torch.tensor([line["score"], line["scale"], line["weight"]], dtype=torch.float64)
         same = torch.allclose(found, torch.stack([score, scale, weight]), rtol=1e-6, atol=0)
-        # A server of the first release logs no findings, whatever its auditors sign.
+        # A log of format version 1 may lack the findings that its auditors signed.
         if not same or ("finding" in line and (line["finding"], line["why"]) != finding):
             raise RunError(f"line {line['line']} was changed: the auditors signed another verdict")
     return merged

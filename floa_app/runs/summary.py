@@ -7,12 +7,16 @@ from typing import Any
 
 Line = dict[str, Any]
 
+RESUMED = "resumed"
+ROOT = "root-"
+"""Begins the name of a figure that auditors measured on their root data, for want of test data."""
+
 _LAST_EVALUATIONS = 10
 
 
 def summarise(lines: Sequence[Line], seconds: float, error: str = "") -> Line:
     """Evaluations are averaged over the last ten, and the rest over all rounds."""
-    evaluated = [line for line in lines if "loss" in line][-_LAST_EVALUATIONS:]
+    evaluated = [line for line in lines if evaluation_in(line)][-_LAST_EVALUATIONS:]
     measured = [name for line in evaluated[-1:] for name in evaluation_in(line)]
 
     def column(name: str) -> list[Any]:
@@ -50,22 +54,33 @@ def evaluation_in(line: Line) -> Line:
     return {name: line[name] for name in list(line)[: list(line).index("round")]}
 
 
-def failure_of(lines: Sequence[Line]) -> tuple[str, str]:
-    """The kind and the cause, if a run that played all its rounds has no model worth the name."""
-    if all(line["skipped"] for line in lines):
-        return "stalled", f"every round was skipped, last because: {lines[-1]['skipped']}"
-    loss = summarise(lines, 0).get("loss", 0)
-    if (loss is not None and math.isfinite(loss)) or any(line.get("attackers") for line in lines):
-        return "", ""
-    known = "attackers" in lines[0]
-    return "diverged", (
-        f"the loss is not finite{', though nobody attacks' if known else ''}; "
-        "lower learning-rate or server-learning-rate, or set clip-norm"
-    )
+def loss_in(line: Line) -> float:
+    """An evaluation's loss, on the test data or else the root data; 0 if it has none."""
+    loss = line.get("loss", line.get(f"{ROOT}loss", 0.0))
+    return math.nan if loss is None else float(loss)
+
+
+def resumed(summary: Line) -> Line:
+    """The summary of a run that has ended once and now goes on. It describes the saved model."""
+    kept = {key: value for key, value in summary.items() if key != "failure"}
+    return kept | of_the_saved_model(summary) | {"status": RESUMED, "error": ""}
+
+
+def of_the_saved_model(summary: Line) -> Line:
+    """What a summary says of the saved model, to be kept until another replaces that."""
+    if not summary.get("final"):
+        return {}
+    kept = {key: summary[key] for key in ("final", "sites") if key in summary}
+    return kept | {"model-round": model_round(summary)}
+
+
+def model_round(summary: Line) -> int:
+    """The round after which the saved model was saved."""
+    return int(summary.get("model-round", summary["rounds"]))
 
 
 def is_result(summary: Line) -> bool:
-    """Whether the run played all its rounds, so that starting it again would change nothing."""
+    """Whether the run finished, stalled or diverged, so that a new start would change nothing."""
     return summary.get("status") == "finished" or "failure" in summary
 
 

@@ -1,5 +1,6 @@
 """`floa verify`: find the first line of an audit log that is not as the run wrote it."""
 
+import hashlib
 import json
 from collections.abc import Iterator, Sequence
 
@@ -8,7 +9,13 @@ from floa_app.runs.checkpoints import Checkpoints
 from floa_app.runs.folder import Line, RunFolder
 from floa_app.runs.panels import Panels, plain_key
 from floa_app.runs.signed_rounds import Signatures, unproved
+from floa_app.runs.summary import RESUMED
 from floa_app.runs.trail import Head, line_hash
+
+_UNSIGNED = (
+    "Nothing is signed, so whoever can write to this folder could have replaced "
+    "the log and the model together."
+)
 
 
 def verify(folder: RunFolder, pinned: Sequence[str] = (), complete: bool = False) -> str:
@@ -32,17 +39,42 @@ def verify(folder: RunFolder, pinned: Sequence[str] = (), complete: bool = False
         raise RunError(
             f"the log was rewritten: line {end.lines} has another hash than the run recorded"
         )
-    if len(lines) > end.lines and (folder.path / "summary.json").exists():
+    if len(lines) > end.lines and _has_ended(folder):
         raise RunError(f"line {end.lines + 1} was added after the run ended")
     signatures.check(lines)
     expected = folder.settings().num_auditors if given else 0
+    model = _check_model(folder, lines)
+    doubts = unproved(signatures, given, complete, expected)
+    if not signatures.count:
+        return "\n".join([_UNSIGNED, f"The {len(lines)} lines agree with their hashes.", *model])
     found = f"{len(lines)} lines and {signatures.count} signatures are intact."
-    return "\n".join([found, *panels.changes(), *unproved(signatures, given, complete, expected)])
+    return "\n".join([found, *panels.changes(), *model, *doubts])
+
+
+def _check_model(folder: RunFolder, lines: Sequence[Line]) -> list[str]:
+    """What the log shows of the saved model, in sentences. Raises `RunError` if it is another."""
+    if not (path := folder.path / "model.safetensors").exists():
+        return []
+    rounds = {line["model"]: line["round"] for line in lines if isinstance(line.get("model"), str)}
+    with path.open("rb") as file:
+        found = hashlib.file_digest(file, "sha256").hexdigest()
+    summary = folder.summary()
+    is_the_last = _has_ended(folder) and summary.get("final") and "model-round" not in summary
+    if rounds and (is_the_last or summary.get("status") == "finished"):
+        if lines[-1].get("model") != found:
+            raise RunError(f"{path.name} is not the model that the log's last line names")
+    elif found not in rounds:
+        return [f"Not proved: that {path.name} is this run's, since the log does not name it."]
+    return [f"{path.name} is the model of round {rounds[found]}, by the hash in the log."]
+
+
+def _has_ended(folder: RunFolder) -> bool:
+    return folder.summary().get("status", RESUMED) != RESUMED
 
 
 def _recorded_end(folder: RunFolder) -> Head:
     """From the summary; for a run that was killed or still goes on, from its last checkpoint."""
-    if (folder.path / "summary.json").exists():
+    if _has_ended(folder):
         summary = folder.read_json("summary.json")
         if "audit-hash" not in summary:
             raise InputError(f"{folder.path} has no hash chain to verify")

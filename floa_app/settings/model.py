@@ -27,6 +27,10 @@ def _no_booleans(value: object) -> object:
     return value
 
 
+def _truth_as_text(value: object) -> object:
+    return str(value) if isinstance(value, bool) else value
+
+
 def _word(value: object) -> object:
     return value.strip().lower().replace("_", "-") if isinstance(value, str) else value
 
@@ -154,7 +158,7 @@ class Settings(BaseModel):
             _PROBLEM,
         )
     )
-    positive_class: str = _setting(
+    positive_class: Annotated[str, BeforeValidator(_truth_as_text)] = _setting(
         "", "Of two classes, the one that the figures speak of. By default the rarer."
     )
     text_column: Names = _setting(
@@ -181,14 +185,6 @@ class Settings(BaseModel):
     )
     not_missing: Names = _setting(
         "", "Words such as `NA` that are categories, and no missing values.", _SIMULATED, _PROBLEM
-    )
-    table_version: Int = _setting(
-        2,
-        "1 reads tables as the first release did. A run keeps the one that it began with.",
-        _SIMULATED,
-        _PROBLEM,
-        ge=1,
-        le=2,
     )
     image_size: Int = _setting(
         0, "Crop and scale images to this side; 0 keeps them.", _PROBLEM, ge=0, le=4096
@@ -432,6 +428,11 @@ class Settings(BaseModel):
     def has_own_data(self) -> bool:
         """Whether the run trains on anything but a benchmark that `floa list` names."""
         return bool(self.task or self.sites) or not canonical_name(self.dataset)
+
+    @property
+    def is_confidential(self) -> bool:
+        """Whether any of the run's data is the user's own, and so what it stores is private."""
+        return self.has_own_data or bool(self.test_dataset or self.root_dataset)
 
     def as_config(self) -> dict[str, Scalar]:
         """Every setting, as a file or Flower's run config holds it."""

@@ -11,7 +11,7 @@ import torch
 from floa_app.assembly.experiment import assemble
 from floa_app.assembly.plugins import find, make_own_code_importable
 from floa_app.data.cache import cache_folder
-from floa_app.files import replacing
+from floa_app.files import make_folder, replacing
 from floa_app.parties.experiment import Experiment
 from floa_app.parties.stores import store_for
 from floa_app.runs.display import Display
@@ -67,6 +67,7 @@ def with_detector(settings: Settings, display: Display) -> Settings:
         Detector.load(path)
         return settings.changed(detector=str(path))
     display.say(f"Training a detector on a clean run of {rounds} rounds")
+    make_folder(path.parent, private=True)
     with tempfile.TemporaryDirectory() as scratch, replacing(path) as file:
         train_detector(experiment, rounds, store_for(experiment, Path(scratch))).save(file)
     return settings.changed(detector=str(path))

@@ -13,6 +13,7 @@ import tomli_w
 from floa_app.flower_apps import write_app
 from floa_app.processes import free_port, running, search_path, wait_for_port
 from floa_app.settings.model import Scalar
+from floa_app.telemetry import quiet_environment
 
 _LAST_WORD = "progress.png"
 
@@ -45,7 +46,8 @@ class SuperLink:
 @contextmanager
 def private_superlink(ray_address: str) -> Iterator[SuperLink]:
     """Unlike the daemon that `flwr run` leaves, it has this command's directory and environment."""
-    with tempfile.TemporaryDirectory(prefix="floa-", ignore_cleanup_errors=True) as folder:
+    scratch = tempfile.TemporaryDirectory(prefix="floa-", ignore_cleanup_errors=True)
+    with scratch as folder, quiet_environment() as quiet:
         home, port = Path(folder), free_port()
         connection = {"default": "floa", "floa": {"address": f"127.0.0.1:{port}", "insecure": True}}
         (home / "config.toml").write_text(
@@ -54,8 +56,8 @@ def private_superlink(ray_address: str) -> Iterator[SuperLink]:
         environment = {
             **({} if ray_address else {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}),  # loopback only
             **os.environ,
+            **quiet,
             "FLWR_HOME": folder,
-            "FLWR_DISABLE_UPDATE_CHECK": "1",
             "PYTHONUNBUFFERED": "1",
             "PATH": search_path(),
             "RAY_ADDRESS": ray_address or "local",

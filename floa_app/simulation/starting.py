@@ -2,14 +2,14 @@
 
 import time
 
+from floa_app.assembly.classes import with_positive_class
 from floa_app.assembly.defence import with_trainer_defaults
-from floa_app.assembly.earlier import with_fitting_version
 from floa_app.assembly.experiment import assemble
 from floa_app.parties.stores import store_for
 from floa_app.runs.display import Display
 from floa_app.runs.folder import Line, RunFolder
 from floa_app.runs.loop import Run
-from floa_app.runs.resuming import resumed_settings
+from floa_app.runs.resuming import facts_about, reopened, resumed_settings
 from floa_app.runs.rounds import Engine
 from floa_app.settings.model import Settings
 from floa_app.simulation.detectors import with_detector
@@ -24,11 +24,13 @@ def prepare(settings: Settings, display: Display) -> Run:
         settings.output_dir, f"{settings.strategy} {settings.attack}", resumes
     )
     if folder.exists():
-        settings = resumed_settings(settings, folder)
-    settings = with_detector(with_fitting_version(settings), display)
-    experiment = assemble(settings)
+        settings, experiment = reopened(folder, resumed_settings(settings, folder))
+    else:
+        experiment = assemble(settings := with_detector(settings, display))
     settings = with_trainer_defaults(settings, experiment.make_rule())
-    return Run(settings, experiment, folder, display, started=started)
+    settings = with_positive_class(settings, experiment.data)
+    facts = facts_about(experiment.data)
+    return Run(settings, experiment, folder, display, facts=facts, started=started)
 
 
 def run_locally(run: Run) -> Line:

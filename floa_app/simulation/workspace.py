@@ -13,13 +13,13 @@ import torch
 
 from floa_app.assembly.experiment import assemble
 from floa_app.assembly.plugins import copy_included, import_root, included_paths, make_importable
-from floa_app.data.loading import canonical_name
 from floa_app.data.split import Split
 from floa_app.errors import RunError
 from floa_app.files import write_json
 from floa_app.parties.disk_store import DiskStore
 from floa_app.parties.experiment import Experiment
 from floa_app.runs.privacy import ACCOUNTS
+from floa_app.settings.benchmarks import canonical_name
 from floa_app.settings.lists import joined
 from floa_app.settings.model import Settings, validate
 from floa_app.tensor_files import read_tensors, write_tensors
@@ -44,7 +44,9 @@ class Workspace:
     def store(self) -> DiskStore:
         return DiskStore(self.path / "parties")
 
-    def publish(self, settings: Settings, split: Split) -> None:
+    def publish(self, settings: Settings, experiment: Experiment) -> None:
+        """Leave what a node needs to build the same experiment."""
+        split = experiment.split
         included = included_paths(settings.include)
         copy_included(settings, self.path / "code")
         # The copy serves machines that lack the originals.
@@ -56,7 +58,11 @@ class Workspace:
             {n: torch.from_numpy(a) for n, a in tensors.items()},
             _VERSION,
         )
-        manifest = {"settings": absolute(settings).as_config(), "imports": list(map(str, imports))}
+        manifest = {
+            "settings": absolute(settings).as_config(),
+            "schema": experiment.data.description(),
+            "imports": list(map(str, imports)),
+        }
         write_json(self.manifest, {"format-version": _VERSION, **manifest})
 
 
@@ -71,7 +77,8 @@ def open_experiment(workspace: Workspace) -> Experiment:
     root, validation, *devices = (
         p.numpy() for p in tensors["rows"].split(tensors["sizes"].tolist())
     )
-    experiment = assemble(validate(manifest["settings"]), Split(devices, root, validation))
+    split = Split(devices, root, validation)
+    experiment = assemble(validate(manifest["settings"]), split, manifest["schema"])
     return replace(experiment, accounts=workspace.accounts)
 
 

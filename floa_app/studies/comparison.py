@@ -7,13 +7,14 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from floa_app.assembly.experiment import assemble
 from floa_app.data.sites import rows_by_site
 from floa_app.errors import InputError
 from floa_app.parties.experiment import Experiment
 from floa_app.runs.assessment import tested_rows
 from floa_app.runs.folder import FORMAT_VERSION, Line, RunFolder
 from floa_app.runs.measures import evaluator_of
+from floa_app.runs.resuming import reopened
+from floa_app.runs.summary import model_round
 from floa_app.settings.model import Settings
 from floa_app.spreadsheets import one_line
 from floa_app.tensor_files import read_tensors
@@ -48,11 +49,10 @@ def compare(folder: RunFolder) -> list[Line]:
     plain = settings.changed(
         strategy="fedavg", strategy_options="", trainer="", trainer_options="", cleanse=False
     )
-    experiment = assemble(plain)
-    _require_same_data(experiment, folder)
+    experiment = reopened(folder, plain)[1]
     data, test = experiment.data, evaluator_of(experiment)
     assert data.sites is not None
-    rounds, count = folder.read_json("summary.json")["rounds"], len(data.sites.devices)
+    rounds, count = model_round(folder.read_json("summary.json")), len(data.sites.devices)
     # A site alone keeps the rows that it lent to the root set.
     unused = experiment.split.validation
     own_rows = [np.setdiff1d(own, unused) for own in rows_by_site(data.sites.of_train, count)]
@@ -104,12 +104,6 @@ def show(rows: list[Line], say: Callable[[str], None]) -> None:
         say("A site with no test examples of its own is judged on the whole test set.")
     if "outside-epsilon" in rows[-1]:
         say(f"These figures are outside ε: {rows[-1]['outside-epsilon']}.")
-
-
-def _require_same_data(experiment: Experiment, folder: RunFolder) -> None:
-    about = read_tensors(folder.path / "model.safetensors", FORMAT_VERSION)[1]
-    if any(about[key] != value for key, value in experiment.data.description().items()):
-        raise InputError(f"the data has changed since the run in {folder.path}; run it again")
 
 
 def _saved(experiment: Experiment, file: Path) -> GlobalModel:

@@ -7,7 +7,6 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from floa_app.assembly.experiment import assemble
 from floa_app.assembly.plugins import make_own_code_importable
 from floa_app.assembly.problem import load_task, problem_for
 from floa_app.cleansing.inspection import Inspection, inspect
@@ -17,6 +16,7 @@ from floa_app.data.schema import read_own_data
 from floa_app.errors import InputError, blame
 from floa_app.files import replacing
 from floa_app.runs.folder import FORMAT_VERSION, RunFolder
+from floa_app.runs.resuming import reopened
 from floa_app.spreadsheets import one_line
 from floa_app.tensor_files import read_tensors
 from floa_app.training.network import seeded
@@ -72,7 +72,7 @@ def subject_of(folder: RunFolder, data: Path | None) -> tuple[Subject, list[str]
     elif "auditor-keys" in folder.read_json("run.json"):
         raise InputError("a deployment's root data is at its auditor; give clean data with --data")
     else:
-        experiment = assemble(settings.changed(strategy="fedavg", strategy_options=""))
+        experiment = reopened(folder, settings.changed(strategy="fedavg", strategy_options=""))[1]
         network, examples = experiment.learner.network, experiment.data.train
         rows = torch.from_numpy(experiment.split.root)
     if len(rows) < _FEWEST_EXAMPLES:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from floa_app.assembly.earlier import with_fitting_version
 from floa_app.assembly.experiment import assemble_on, check_before_data
 from floa_app.assembly.plugins import make_own_code_importable
 from floa_app.assembly.privacy import require_own_root
@@ -77,7 +76,7 @@ class _Loader:
 
 
 def _check_data(study: str, settings: Settings, load: _Loader) -> list[str]:
-    settings = with_fitting_version(adapted(study, settings))
+    settings = adapted(study, settings)
     require_own_root(settings)
     if needs_detector(settings):  # it is trained when the cell runs
         settings = settings.changed(strategy="fedavg", strategy_options="")

@@ -8,9 +8,11 @@ from typing import Any
 from floa_app.errors import InputError, blame
 from floa_app.files import read_json, write_json
 from floa_app.runs.folder import Line, RunFolder
+from floa_app.runs.migration import algorithm_of
 from floa_app.runs.summary import is_result
+from floa_app.settings.migration import from_version_1
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,11 @@ class SweepFolder:
                 raise InputError("it is not empty, and holds no sweep; choose another")
 
     def read(self) -> Line:
-        return read_json(self.manifest, FORMAT_VERSION)
+        manifest = read_json(self.manifest, FORMAT_VERSION)
+        with blame(f"cannot read {self.manifest}"):
+            for cell in manifest["cells"] if manifest["format-version"] == 1 else ():
+                cell["settings"] = from_version_1(cell["settings"])
+        return manifest
 
     def write(self, content: Mapping[str, Any]) -> None:
         write_json(self.manifest, {"format-version": FORMAT_VERSION, **content})
@@ -53,3 +59,12 @@ class SweepFolder:
 
     def has_result(self, key: str) -> bool:
         return is_result(self.summary(key) or {})
+
+    def is_superseded(self, key: str, algorithm: str) -> bool:
+        """Whether the cell ran, in whole or in part, with another algorithm than this one."""
+        return algorithm_of(self.cell(key)) not in (algorithm, None)
+
+    def set_aside(self, key: str) -> None:
+        """Move a cell's folder to `superseded/`, which keeps every earlier result."""
+        (aside := self.path / "superseded").mkdir(exist_ok=True)
+        self.cell(key).path.rename(aside / f"{key}-{len(list(aside.glob(f'{key}-*'))) + 1}")

@@ -16,10 +16,11 @@ from floa_app.assembly.plugins import (
     own_objects,
 )
 from floa_app.data.folders import walk
-from floa_app.data.loading import canonical_name
 from floa_app.data.site_files import kind_of
 from floa_app.errors import blame
+from floa_app.settings.benchmarks import canonical_name
 from floa_app.settings.model import Settings, Trait, names_of
+from floa_app.sweeps.algorithms import NAMING_AN_ALGORITHM, algorithm_hash
 
 _OURS = {"floa_app", "strategies", "attacks"}
 NO_PART_OF_A_RESULT = names_of(Trait.NO_PART_OF_A_RESULT)
@@ -31,6 +32,7 @@ class Keys:
 
     _digests: dict[Path, str] = field(default_factory=dict)
     _code: dict[tuple[str, ...], list[Path]] = field(default_factory=dict)
+    _algorithms: dict[tuple[object, ...], str] = field(default_factory=dict)
 
     def of(self, settings: Settings, study: str) -> str:
         # Leaving out defaults keeps a key the same when a later release adds a setting.
@@ -42,9 +44,16 @@ class Keys:
         text = json.dumps([study, chosen, files], sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
+    def algorithm(self, settings: Settings) -> str:
+        """The hash of this package's part in the cell's algorithm."""
+        wanted = tuple(getattr(settings, name) for name in NAMING_AN_ALGORITHM)
+        if wanted not in self._algorithms:
+            self._algorithms[wanted] = algorithm_hash(settings, self.code(settings))
+        return self._algorithms[wanted]
+
     def code(self, settings: Settings) -> list[Path]:
         """The modules that the settings name, and those of the user's own that they import."""
-        wanted = settings.include, *own_modules(settings)
+        wanted = settings.include, *own_modules(settings), *_used_by_objects(settings)
         if wanted not in self._code:
             self._code[wanted] = _code(settings)
         return self._code[wanted]
@@ -80,7 +89,7 @@ def _code(settings: Settings) -> list[Path]:
     folders = [*map(import_root, included_paths(settings.include)), Path.cwd()]
     named = set(own_modules(settings)) - _OURS
     found: dict[str, list[Path]] = {}
-    waiting = sorted(named)
+    waiting = [*sorted(named), *_used_by_objects(settings)]
     while waiting:
         if (name := waiting.pop()) not in found and name not in _OURS:
             place = _place(name)
@@ -88,6 +97,10 @@ def _code(settings: Settings) -> list[Path]:
             found[name] = _sources(place) if place and own else []
             waiting += [imported for file in found[name] for imported in _imports(file)]
     return [file for name in sorted(found) for file in found[name]]
+
+
+def _used_by_objects(settings: Settings) -> list[str]:
+    return sorted({name for own in own_objects(settings) for name in own.modules()})
 
 
 def _place(name: str) -> Path | None:

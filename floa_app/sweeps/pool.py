@@ -8,11 +8,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from floa_app.errors import InputError
 from floa_app.settings.model import Settings
 from floa_app.simulation.cluster import Machine, connect, machines, require_shared
 from floa_app.sweeps.worker import Job, record_failure, run_job
+from floa_app.telemetry import quiet_environment
 
 
 @dataclass(frozen=True)
@@ -77,8 +79,23 @@ def pool_for(settings: Settings, share: Share, shared: Sequence[Path]) -> Iterat
 
     # It concerns a later Ray than the one that Flower pins.
     warnings.filterwarnings("ignore", ".*accelerator visible devices", FutureWarning)
-    if settings.ray_address:
-        connect(settings.ray_address)
+    with quiet_environment() as quiet:
+        with patch.dict(os.environ, quiet):  # which Ray's processes inherit as they start
+            _start_ray(settings.ray_address)
+        try:
+            for path in shared:
+                require_shared(path)
+            share = share.on(machines(), settings.accelerator)
+            yield Pool(share, share.slots(machines()))
+        finally:
+            ray.shutdown()
+
+
+def _start_ray(address: str) -> None:
+    import ray
+
+    if address:
+        connect(address)
     else:
         ray.init(
             address="local",
@@ -86,13 +103,6 @@ def pool_for(settings: Settings, share: Share, shared: Sequence[Path]) -> Iterat
             include_dashboard=False,
             logging_level=logging.ERROR,
         )
-    try:
-        for path in shared:
-            require_shared(path)
-        share = share.on(machines(), settings.accelerator)
-        yield Pool(share, share.slots(machines()))
-    finally:
-        ray.shutdown()
 
 
 def _own_cpus() -> int:

@@ -18,14 +18,17 @@ def adapted(study: str, settings: Settings) -> Settings:
     return adapt(settings) if adapt else settings
 
 
-def perform(study: str, settings: Settings, folder: RunFolder) -> None:
-    """Leaves `summary.json` in `folder`."""
+def perform(study: str, settings: Settings, folder: RunFolder, algorithm: str) -> None:
+    """Leaves `summary.json` in `folder`, and the `algorithm`'s hash in its `run.json`."""
     settings = adapted(study, settings).changed(output_dir=str(folder.path))
     if study == "run":
-        run_locally(prepare(settings.changed(resume=True), Display()))
+        run = prepare(settings.changed(resume=True), Display())
+        run.facts["algorithm"] = algorithm
+        run_locally(run)
         return
     started = time.monotonic()
     found = _bound(settings) if study == "bound" else importance_study(settings)
+    folder.note({"algorithm": algorithm})
     folder.write_summary({"status": "finished", "seconds": time.monotonic() - started, **found})
 
 

@@ -11,6 +11,8 @@ from typing import Any
 from rich.console import Console
 
 from floa_app.errors import InputError
+from floa_app.files import make_folder
+from floa_app.runs.migration import note_algorithm
 from floa_app.settings.model import Settings, validate
 from floa_app.spreadsheets import one_line
 from floa_app.sweeps.attack_options import OPTIONS
@@ -91,6 +93,12 @@ class Sweep:
         tuning = f" and {len(self.trials)} for tuning" if self.trials else ""
         done = len(self.trials) + len(cells) - len(left)
         say(self.console, f"{self.plan.title}: {counted(cells)}{tuning}, {done} finished")
+        if stale := list(filter(self._is_superseded, left)):
+            say(
+                self.console,
+                f"The algorithm of {counted(stale)} has changed. They run again, and their "
+                "earlier results move to superseded/.",
+            )
 
     def run(self, shard: Shard, share: Share) -> bool:
         """Whether all of the shard's cells have a result."""
@@ -109,6 +117,8 @@ class Sweep:
         self.check(with_data=True)
         if names_folder:
             say(self.console, f"Sweep folder: {self.folder.path}")
+        cells = [*self.trials, *self.cells()[0]]
+        make_folder(self.folder.path, any(cell.settings.is_confidential for cell in cells))
         self.folder.write(self._manifest())
         (self.folder.path / "cells").mkdir(exist_ok=True)
         with ExitStack() as stack:
@@ -125,13 +135,18 @@ class Sweep:
         return not self._unfinished([*self.trials, *own])
 
     def _run(self, cells: Sequence[Cell], verb: str, pool: Callable[[], Workers]) -> None:
+        for cell in cells:
+            note_algorithm(self.folder.cell(cell.key), self._keys.algorithm(cell.settings))
         jobs = [Job(c, self.plan.study, self.folder, Path.cwd()) for c in self._unfinished(cells)]
         if jobs:
             say(self.console, f"{verb}: {counted(jobs)}, {pool().slots} at a time")
             list(follow(self.console, pool().run(jobs), len(jobs)))
 
     def _unfinished(self, cells: Sequence[Cell]) -> list[Cell]:
-        return [cell for cell in cells if not self.folder.has_result(cell.key)]
+        return [c for c in cells if not self.folder.has_result(c.key) or self._is_superseded(c)]
+
+    def _is_superseded(self, cell: Cell) -> bool:
+        return self.folder.is_superseded(cell.key, self._keys.algorithm(cell.settings))
 
     def _winners(self) -> dict[str, Candidate]:
         found = {label: winner(own, self.folder) for label, own in self._contests.items()}

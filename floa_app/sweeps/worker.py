@@ -41,6 +41,9 @@ def run_job(job: Job) -> None:
     key, settings, folder = job.cell.key, job.cell.settings, job.folder.cell(job.cell.key)
     # Another shard may be at this cell, or a worker of a sweep that was just killed.
     with FileLock(folder.path.with_name(f".{key}.lock")):
+        algorithm = Keys().algorithm(settings)
+        if job.folder.is_superseded(key, algorithm):
+            job.folder.set_aside(key)
         if job.folder.has_result(key):
             return
         (folder.path / "summary.json").unlink(missing_ok=True)
@@ -49,7 +52,7 @@ def run_job(job: Job) -> None:
         try:
             if Keys().of(settings, job.study) != key:
                 raise RunError("your code or data changed while the sweep ran; start it again")
-            perform(job.study, settings, folder)
+            perform(job.study, settings, folder, algorithm)
         except Exception as error:
             if not job.folder.has_result(key):
                 record_failure(job, survived(error))

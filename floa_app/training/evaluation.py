@@ -29,6 +29,7 @@ class Evaluator:
     num_classes: int
     metrics: Metrics | None = None
     objective: str = ""
+    positive: int = 1
     _last: tuple[GlobalModel, Tensor] | None = field(default=None, init=False)
 
     @cached_property
@@ -60,7 +61,7 @@ class Evaluator:
     def figures(self, outputs: Tensor, targets: Tensor) -> dict[str, Any]:
         measured: dict[str, Any] = {"loss": float(self.recipe.mean_loss(outputs, targets))}
         if self.num_classes:
-            measured |= class_scores(outputs, targets, self.num_classes)
+            measured |= class_scores(outputs, targets, self.num_classes, self.positive)
         elif self.objective:
             measured |= BY_OBJECTIVE[self.objective](outputs, targets)
         else:

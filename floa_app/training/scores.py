@@ -22,14 +22,16 @@ def probabilities(outputs: Tensor) -> np.ndarray:
     return logits.softmax(dim=1).numpy()
 
 
-def class_scores(outputs: Tensor, targets: Tensor, num_classes: int) -> dict[str, Any]:
-    """With two classes AUROC and F1 are the second's. With more, they are means over classes."""
+def class_scores(
+    outputs: Tensor, targets: Tensor, num_classes: int, positive: int = 1
+) -> dict[str, Any]:
+    """Of two classes, AUROC and F1 are the `positive` one's. Of more, they are means over all."""
     predicted, actual = predicted_classes(outputs).cpu().numpy(), targets.cpu().numpy()
     right, total, said = (
         np.bincount(own, minlength=num_classes)[:num_classes].tolist()
         for own in (actual[predicted == actual], actual, predicted)
     )
-    counted = [1] if num_classes == 2 else range(num_classes)
+    counted = [positive] if num_classes == 2 else range(num_classes)
     chances = probabilities(outputs)
     ranked = [c for c in counted if 0 < total[c] < len(actual) and c < chances.shape[1]]
     return {
