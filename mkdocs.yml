@@ -55,6 +55,7 @@ nav:
       - Fine-tune a pretrained model: pretrained.md
       - Find and remove backdoors: backdoors.md
       - Keep updates private: privacy.md
+      - Add differential privacy: differential-privacy.md
       - Handle unreliable devices: unreliable.md
       - Add your own code: extending.md
       - Protect your Flower app: own-app.md

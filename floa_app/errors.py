@@ -5,7 +5,7 @@ import errno
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-_NOT_ON_A_NODE = ("matplotlib", "openpyxl", "pyarrow", "scipy", "torchvision")
+_NOT_ON_A_NODE = ("matplotlib", "openpyxl", "pyarrow", "torchvision")
 _EXTRA = {name: name for name in _NOT_ON_A_NODE} | {"sklearn": "scikit-learn"}
 
 

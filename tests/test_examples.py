@@ -119,17 +119,17 @@ def test_the_private_federation_holds_as_the_clear_one_does(capsys):
     assert (accuracy > 30, 7.8 < epsilon <= 8) == (True, True)
 
 
-def test_an_image_is_rebuilt_from_a_clear_update_and_from_nothing_in_a_private_round(capsys):
+def test_an_image_is_rebuilt_from_a_clear_update_and_from_a_private_rounds_directions(capsys):
     example("rebuild_image.py")["main"]()
     output = capsys.readouterr().out
     assert rows_of(output, "a clear update") == [[0]]
-    ((stranger,),) = rows_of(output, "others' images")
-    private = rows_of(output, r"the \S+ [a-z]+")
-    assert [error > stranger for (error,) in private] == [True] * 3
+    ((stranger,),) = rows_of(output, "unrelated images")
+    ((root,),) = rows_of(output, "a private round's directions")
+    assert root < 5 < stranger
     assert Path("rebuilt.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_the_flower_app_learns_only_with_its_three_lines(sandbox, make_link, capsys):
+def test_the_flower_app_learns_only_with_its_marked_lines(sandbox, make_link, capsys):
     built = sandbox.run("flwr", "build", "--app", EXAMPLES / "flower-app", cwd=Path.cwd())
     assert built.code == 0, built.output
     accuracy = {}
@@ -138,8 +138,8 @@ def test_the_flower_app_learns_only_with_its_three_lines(sandbox, make_link, cap
         app, link = example("flower-app/digits_app.py"), make_link()
         for part in range(6):
             config = {"partition-id": part, "num-partitions": 6}
-            link.connect(running(app["client"], Context(0, 0, config, RecordDict(), {})))
-        config = {"robust": robust, "num-server-rounds": 4}
+            last = link.connect(running(app["client"], Context(0, 0, config, RecordDict(), {})))
+        config = {"robust": robust, "num-server-rounds": 4, "auditor": str(last)}
         app["server"](link.grid, Context(0, 0, {}, RecordDict(), config))
         accuracy[robust] = int(re.search(r"Test accuracy: (\d+)%", capsys.readouterr().out)[1])
     assert accuracy[False] < 20 < 30 < accuracy[True]

@@ -61,8 +61,6 @@ class Trait(Flag):
 
     AGREED = auto()
     """A deployment's parties must have the same value."""
-    ADDED = auto()
-    """The first release lacks it, so its default is no part of what the parties compare."""
     MAY_CHANGE = auto()
     """A run may be resumed with another value."""
     NO_PART_OF_A_RESULT = auto()
@@ -84,7 +82,6 @@ _WORD = BeforeValidator(_word)
 
 _AGREED, _MAY_CHANGE = Trait.AGREED, Trait.MAY_CHANGE
 _SIMULATED, _PROBLEM = Trait.SIMULATED, Trait.PROBLEM
-_AGREED_IF_SET = Trait.AGREED | Trait.ADDED
 _INCIDENTAL = Trait.NO_PART_OF_A_RESULT | Trait.MAY_CHANGE
 
 
@@ -336,7 +333,10 @@ class Settings(BaseModel):
 
     # Privacy
     private: bool = _setting(
-        False, "Neither the server nor the auditor sees an update.", _AGREED_IF_SET
+        False,
+        "Mask each update. The auditor can still rebuild a small site's rows, "
+        "and the server root examples.",
+        _AGREED,
     )
     fewest_contributors: Int = _setting(
         3,
@@ -348,13 +348,13 @@ class Settings(BaseModel):
     privacy_epsilon: Float = _setting(
         0.0,
         "If above 0, each device's budget of differential privacy for one example, over the run.",
-        _AGREED_IF_SET,
+        _AGREED,
         ge=0,
         le=100,
     )
-    privacy_delta: Float = _setting(1e-5, "The δ of that budget.", _AGREED_IF_SET, ge=1e-12, lt=1)
+    privacy_delta: Float = _setting(1e-5, "The δ of that budget.", _AGREED, ge=1e-12, lt=1)
     privacy_clip: Float = _setting(
-        1.0, "With that budget, the largest norm of one example's gradient.", _AGREED_IF_SET, gt=0
+        1.0, "With that budget, the largest norm of one example's gradient.", _AGREED, gt=0
     )
 
     # Attack
