@@ -12,6 +12,7 @@ from conftest import PROJECT
 from helpers import assert_close, command, normal
 from PIL import Image
 from records import patients, saved
+from safetensors.torch import load_file
 from sklearn import metrics
 
 from floa_app.training.scores import class_scores
@@ -137,6 +138,91 @@ def test_the_readmes_commands_and_the_guides_onnx_code_run_as_written(floa):
     guide = (PROJECT / "docs/predicting.md").read_text()
     exec(re.search(r"```python\n(.*?)```", guide, re.S)[1], found := {})
     assert found["labels"].tolist() == pd.read_csv("predictions.csv").prediction.tolist()
+
+
+def by_the_guide():
+    """What the guide's ONNX code gives for model.onnx and new.csv, whatever the outputs are."""
+    code = re.search(r"```python\n(.*?)```", (PROJECT / "docs/predicting.md").read_text(), re.S)[1]
+    exec(code.rsplit("\n", 2)[0], found := {})
+    return found["model"].run(None, found["columns"])
+
+
+def by_every_way(run, frame, raw):
+    """The last output of `floa predict` and of both exports. `raw` is what PyTorch takes."""
+    wanted = predicted(run, saved(frame, Path("new.csv"))).iloc[:, -1].to_numpy()
+    for file in map(Path, ("model.onnx", "model.pt2")):
+        if not file.exists():
+            assert command("export", run.folder, file).exit_code == 0
+    outputs = torch.export.load("model.pt2").module()(torch.tensor(raw)).detach()
+    outputs = outputs.softmax(1) if outputs.shape[1] > 1 else outputs
+    return wanted, by_the_guide()[-1][:, -1], outputs[:, -1].numpy()
+
+
+def test_the_guides_onnx_code_reads_a_file_as_predict_does(floa):
+    rng, days = np.random.default_rng(0), pd.date_range("2024-01-01", periods=40, freq="9D")
+    columns = {
+        " Pain\nlevel": ["None", "NA", "", "Mild", "null", "Straße"],
+        "code": ["1.1", "1.10", "01", "1"],
+        "zip": ["007", "7.5", "12", ""],
+        "flag": ["TRUE", "false", ""],
+        "dose": ["1.5", "?", "-", "2", "N/A", " 4 ", "7", "9"],
+        "mass": ["5 kg", "7.5KG", "", "9 kg"],
+        "price": ["$3", "$4.50"],
+        "seen": days.strftime("%d/%m/%Y"),
+        "born": days.strftime("%d.%m.%Y"),
+        "left": [*days.strftime("%Y-%m-%d %H:30"), ""],
+    }
+    frame = pd.DataFrame({name: rng.choice(own, 200) for name, own in columns.items()})
+    data = saved(frame.assign(label=rng.choice(["None", "Some"], 200)), Path("t.csv"))
+    run = floa(f"dataset={data}", "categorical-columns=code,zip", *CALM)
+    frame.loc[:3, "zip"], frame.loc[4] = ["7", "+07.0", "7.50", "99"], ""
+    wanted = predicted(run, saved(frame.rename(columns=str.upper), Path("new.csv")))
+    assert command("export", run.folder, "model.onnx").exit_code == 0
+    assert by_the_guide()[1][:, 1] == pytest.approx(wanted["probability Some"], abs=1e-5)
+
+
+def test_what_never_varied_in_training_has_no_effect(floa):
+    frame = patients()[["Age", "Label"]].assign(
+        volts=14.62, spare="", plant="north", sum=np.resize([0.3, 0.1 + 0.2], 300)
+    )
+    days = pd.Timestamp("2024-01-01") + pd.to_timedelta(np.arange(300) % 20 * 7, unit="D")
+    frame = frame.assign(built="2020-05-17", monday=days)
+    run = floa(f"dataset={saved(frame, Path('t.csv'))}", *CALM)
+    assert "'built', 'plant', 'spare', 'sum', 'volts'" in run.summary["warnings"][0]
+    raw = np.c_[frame.Age, (days - pd.Timestamp(0)).days]
+    before = by_every_way(run, frame, raw)[0]
+    later = frame.assign(volts=14.63, spare=250, plant="south", sum=9, built="2031-01-01")
+    for found in by_every_way(run, later, raw):
+        assert found == pytest.approx(before, abs=1e-5)
+
+
+def test_a_part_of_a_date_that_never_varied_and_a_rare_category_have_no_input(floa):
+    """Always at 6 or at 18 o'clock, where the day's cosine is 0."""
+    times = pd.Timestamp("2024-01-01 06:00") + pd.to_timedelta(np.arange(300) % 2 * 12, unit="h")
+    frame = patients()[["Smokes", "Label"]].assign(at=times)
+    frame.loc[:2, "Smokes"] = "Pipe"
+    run = floa(f"dataset={saved(frame, Path('t.csv'))}", "test-dataset=t.csv", *CALM)
+    new = pd.DataFrame({"at": "2024-01-01 12:00", "Smokes": ["Pipe", "Cigars", "Never"]})
+    wanted, *others = by_every_way(run, new, np.c_[[19723.5] * 3, [-1, -1, 1]])
+    assert wanted[0] == pytest.approx(wanted[1])
+    # At noon the date is its mean, and the sine 0: only the third row has an input that is not 0.
+    weights = list(load_file(run.folder / "model.safetensors").items())
+    first, last = (tensor for name, tensor in sorted(weights) if name.endswith("weight"))
+    first_bias, last_bias = (tensor for name, tensor in sorted(weights) if name.endswith("bias"))
+    assert first.shape[1] == 2 + 2
+    assert wanted[0] == pytest.approx(float((last @ first_bias.relu() + last_bias).softmax(0)[1]))
+    for found in others:
+        assert found == pytest.approx(wanted, abs=1e-5)
+
+
+def test_numbers_near_two_billion_keep_their_digits(floa):
+    start = 1.7e9 + np.random.default_rng(0).uniform(0, 100, 300)
+    frame = pd.DataFrame({"start": start, "label": start + 20.5})
+    run = floa(f"dataset={saved(frame, Path('t.csv'))}", *CALM)
+    wanted, *others = by_every_way(run, frame, start[:, None])
+    assert np.corrcoef(wanted, frame.label)[0, 1] > 0.9
+    for found in others:
+        assert found == pytest.approx(wanted, abs=1e-3, rel=0)
 
 
 def test_a_regression_is_predicted_and_exported_in_its_own_units(floa, tmp_path):

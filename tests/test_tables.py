@@ -10,7 +10,7 @@ import safetensors
 from helpers import assert_close
 
 from floa_app.data.loading import load_data
-from floa_app.data.tables import files
+from floa_app.data.tables import files, pruning
 from floa_app.errors import InputError
 from floa_app.settings.model import validate
 from strategies.rules import RULES
@@ -28,6 +28,11 @@ INPUTS = [
 
 def load(**settings):
     return load_data(validate({k.replace("_", "-"): str(v) for k, v in settings.items()}))
+
+
+@pytest.fixture(autouse=True)
+def _no_category_is_rare(monkeypatch):
+    monkeypatch.setattr(pruning, "FEWEST_ROWS", 1)
 
 
 @pytest.fixture
@@ -129,7 +134,7 @@ def test_workbooks_parquet_and_gzip(tmp_path):
         (CLEAN.replace("north", "nörth").encode("cp1252"), {}, "save the file as UTF-8"),
         ("\n", {}, "empty"),
         ("speed,state\n", {}, "no rows"),
-        ("id,state\n" + "".join(f"x{k},{k % 2}\n" for k in range(99)), {}, "ignore-columns"),
+        ("id,state\n" + "".join(f"x{k},{k % 2}\n" for k in range(99)), {}, "ids: 'id'"),
         ("speed,state\n" + "".join(f"1,{k}\n" for k in range(99)), {}, "set objective"),
     ],
     ids=range(21),

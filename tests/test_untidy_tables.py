@@ -84,7 +84,7 @@ def test_a_workbooks_times_give_the_time_of_day_and_a_gap_gives_zeros(tmp_path):
     times = [datetime(2024, 1, 1, 6), datetime(2024, 1, 1, 18), None]
     pd.DataFrame({"at": times, "label": ["a", "b", "a"]}).to_excel(path := tmp_path / "t.xlsx")
     data = load_data(validate({"dataset": str(path), "test-dataset": str(path)}))
-    assert_close(data.train.inputs, [[-1, 1, 0], [1, -1, 0], [0, 0, 0]])
+    assert_close(data.train.inputs, [[-1, 1], [1, -1], [0, 0]])  # the cosine is always 0
 
 
 def test_dates_that_could_be_read_two_ways_need_the_setting(read):

@@ -122,6 +122,8 @@ class Data:
     """`mask`, `labels` or `next-word`, if the targets are neither classes nor a regression's."""
     with_word: Callable[[Tensor, str], Tensor] | None = None
     """For texts: these inputs, had they begun with that word."""
+    row_groups: np.ndarray | None = None
+    """For each training example but the auditor's own, a number that one person's rows share."""
 
     def at_sites(self, sites: Sites | None) -> "Data":
         """A test set that came from elsewhere belongs to none of them."""

@@ -1,17 +1,25 @@
 """The names of columns, categories and sites, however they are typed."""
 
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from unicodedata import normalize
 
 from floa_app.errors import unknown
 from floa_app.settings.lists import items_of
 
 _MOST_COMMAS = 5  # in one name that is not quoted
+_MOST_LISTED = 5
 
 
 def folded(text: str) -> str:
     return " ".join(normalize("NFKC", text).split()).casefold()
+
+
+def listed(names: Iterable[str]) -> str:
+    """For a message: the first few in quotes, and how many more there are."""
+    shown = list(map(repr, names))
+    more = f" and {len(shown) - _MOST_LISTED:,} more" if len(shown) > _MOST_LISTED else ""
+    return ", ".join(shown[:_MOST_LISTED]) + more
 
 
 def in_natural_order(name: str) -> list[str | tuple[int, str]]:

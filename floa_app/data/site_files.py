@@ -55,15 +55,22 @@ class SiteFiles:
     def kind(self) -> str:
         return kind_of(self.parts[0].path)
 
+    def owners(self, sizes: Sequence[int]) -> np.ndarray:
+        """Each example's site. `sizes` has the number of examples in each part."""
+        return np.repeat([part.site for part in self.parts], sizes)
+
     def divide(
-        self, sizes: Sequence[int], classes: np.ndarray | None, settings: Settings
+        self,
+        sizes: Sequence[int],
+        classes: np.ndarray | None,
+        settings: Settings,
+        groups: np.ndarray | None = None,
     ) -> Division:
-        """`sizes` has the number of examples in each part."""
-        owners = np.repeat([part.site for part in self.parts], sizes)
+        owners = self.owners(sizes)
         own_tests = np.repeat([part.tested for part in self.parts], sizes)
         has_test = bool(settings.test_dataset)
         tested = tested_rows(self.names, owners, settings.test_sites, own_tests, has_test)
-        return divide(self.names, owners, classes, tested)
+        return divide(self.names, owners, classes, tested, groups)
 
 
 def tested_rows(

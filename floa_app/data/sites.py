@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from floa_app.data.holdout import hold_out_within
+from floa_app.data.holdout import hold_out_groups, hold_out_within
 from floa_app.errors import InputError
 
 NO_SITE = -1
@@ -31,13 +31,21 @@ class Division:
     kept: np.ndarray
     held: np.ndarray
     sites: Sites | None = None
+    groups: np.ndarray | None = None
+    """For every row, kept or held, a number that it shares with the rows that belong with it."""
 
 
 def divide(
-    names: Sequence[str], owners: np.ndarray, classes: np.ndarray | None, tested: np.ndarray | None
+    names: Sequence[str],
+    owners: np.ndarray,
+    classes: np.ndarray | None,
+    tested: np.ndarray | None,
+    groups: np.ndarray | None = None,
 ) -> Division:
     """`owners` has each row's position in `names`. Without `tested`, a fifth of each site is."""
-    if tested is None:
+    if tested is None and groups is not None:
+        tested = hold_out_groups(groups, owners, classes)
+    elif tested is None:
         tested = hold_out_within(owners, np.zeros_like(owners) if classes is None else classes)
     kept, held = np.flatnonzero(~tested), np.flatnonzero(tested)
     if not len(kept):
@@ -46,7 +54,7 @@ def divide(
     order = np.concatenate([training, np.setdiff1d(np.arange(len(names)), training)])
     position = np.argsort(order)
     sites = Sites(tuple(names[k] for k in order), position[owners[kept]], position[owners[held]])
-    return Division(kept, held, sites)
+    return Division(kept, held, sites, groups)
 
 
 def rows_by_site(owners: np.ndarray, count: int) -> list[np.ndarray]:

@@ -1,11 +1,12 @@
 """Deal the training rows to the devices, the auditor and a validation set, with no overlap."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from torch import Tensor
 
+from floa_app.data.holdout import needed_back
 from floa_app.data.sites import rows_by_site
 from floa_app.errors import InputError
 from strategies.seeding import derive_seed
@@ -33,11 +34,69 @@ class SplitPlan:
     validation_fraction: float = 0.0
 
     def split(
-        self, targets: Tensor, seed: int, owners: np.ndarray | None = None, own_root: int = 0
+        self,
+        targets: Tensor,
+        seed: int,
+        owners: np.ndarray | None = None,
+        own_root: int = 0,
+        row_groups: np.ndarray | None = None,
     ) -> Split:
-        """`owners` has each row's site, if it has one. The last `own_root` rows are the root."""
+        """`owners` has each row's site, if it has one. The last `own_root` rows are the root.
+
+        Rows with one number in `row_groups` stay together, but each remains its own site's.
+        """
         labels = groups_of(targets)
         rng = np.random.default_rng(derive_seed(seed, "split"))
+        if row_groups is None:
+            return self._of_rows(labels, rng, owners, own_root)
+        return self._of_groups(labels, rng, owners, np.unique(row_groups, return_inverse=True)[1])
+
+    def _of_groups(
+        self, labels: np.ndarray, rng: Generator, owners: np.ndarray | None, groups: np.ndarray
+    ) -> Split:
+        """Split one random row of each group, and let the others follow it."""
+        own_root = np.arange(len(groups), len(labels))
+        shuffled = rng.permutation(len(groups))
+        leaders = shuffled[np.unique(groups[shuffled], return_index=True)[1]]
+        plan = self._for_groups(labels[leaders], len(groups), owners is not None, len(own_root) > 0)
+        split = plan._of_rows(
+            labels[np.r_[leaders, own_root]],
+            rng,
+            None if owners is None else owners[leaders],
+            len(own_root),
+        )
+        root, validation = self.num_devices, self.num_devices + 1
+        places = np.empty(len(leaders) + len(own_root), int)
+        for place, part in enumerate([*split.devices, split.root, split.validation]):
+            places[part] = place
+        places = places[groups]
+        if owners is not None:
+            # A site whose people all have rows elsewhere too may have lost every one.
+            taken = places >= root
+            places = np.where(taken & ~needed_back(groups, owners, taken), places, owners)
+        parts = rows_by_site(places, validation + 1)
+        return Split(parts[:root], np.r_[parts[root], own_root], parts[validation])
+
+    def _for_groups(
+        self, labels: np.ndarray, rows: int, has_sites: bool, has_root: bool
+    ) -> "SplitPlan":
+        """With `root_size` in groups, as far as each device keeps one. `labels` are the groups'."""
+        count = len(labels)
+        spare = count - round(self.validation_fraction * count) - self.num_devices
+        if spare < (0 if has_root else 1) and not (has_sites and has_root):
+            advice = "set root-dataset" if has_sites else "lower num-devices"
+            raise InputError(
+                f"the training rows belong to {count} people or groups, whose rows stay together. "
+                f"That is too few for {self.num_devices} devices and a root set; {advice}"
+            )
+        fewest = {"all-class": len(np.unique(labels)), "two-class": 2}.get(self.root, 1)
+        return replace(
+            self, root_size=max(fewest, min(spare, round(self.root_size * count / rows)))
+        )
+
+    def _of_rows(
+        self, labels: np.ndarray, rng: Generator, owners: np.ndarray | None, own_root: int
+    ) -> Split:
         rows = rng.permutation(len(labels) - own_root)
         root = np.arange(len(rows), len(labels))
         # Each site keeps a row, whatever is drawn.

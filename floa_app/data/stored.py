@@ -6,6 +6,7 @@ from pathlib import Path
 import safetensors
 
 from floa_app.data.examples import Data
+from floa_app.data.names import listed
 from floa_app.data.schema import Schema
 from floa_app.errors import InputError, blame
 from floa_app.settings.model import Settings
@@ -29,6 +30,6 @@ def initial_description(settings: Settings) -> Schema | None:
 def require_same_classes(data: Data, stored: Schema) -> None:
     """A class is known by its position, which a new or a renamed one shifts."""
     if list(data.classes) != (before := list(stored["classes"])):
-        changed = ", ".join(map(repr, sorted({*data.classes} ^ {*before})[:5]))
+        changed = listed(sorted({*data.classes} ^ {*before}))
         cause = f"{changed} came or went" if changed else "their order differs"
         raise InputError(f"the classes are not those of the stored run: {cause}")

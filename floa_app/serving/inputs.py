@@ -64,9 +64,12 @@ def _table(path: Path, how: TableEncoding, conventions: Conventions) -> Inputs:
 def _unseen(how: TableEncoding, cells: Cells) -> Iterator[str]:
     for column in how.features:
         if column.categories is not None:
+            lacking = "has too few rows of, or none" if column.pooled else "lacks"
             unseen = (column.codes(cells) < 0) & (cells.categories(column.name) != "")
             if count := int(unseen.sum()):
-                problem = f"is a category that training lacks; it and {count - 1} more are unknown"
+                problem = (
+                    f"is a category that training {lacking}; it and {count - 1} more are unknown"
+                )
                 yield f"{cells.fault(unseen, column.name, problem)}."
 
 

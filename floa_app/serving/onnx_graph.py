@@ -116,13 +116,19 @@ def _patterns(column: Column, how: TableEncoding) -> list[str]:
     for category, shown in zip(column.categories or (), column.shown_categories, strict=True):
         forms = [category, shown, normalize("NFD", shown)] if category else missing
         spelt = (f"{_SPACE}+".join(map(re.escape, form.split())) for form in dict.fromkeys(forms))
-        zeros = ""
-        if re.fullmatch(r"-?\d+", category):
-            zeros = r"(?:[.,]0+)?"
-        elif re.fullmatch(r"-?\d+\.\d+", category) and not column.as_written:
-            zeros = "0*"
-        patterns.append(rf"(?i){_SPACE}*(?:{'|'.join(spelt)}){zeros}\.*{_SPACE}*")
+        either = "|".join([*spelt, *_as_a_number(category, bool(column.as_written))])
+        patterns.append(rf"(?i){_SPACE}*(?:{either})\.*{_SPACE}*")
     return patterns
+
+
+def _as_a_number(category: str, as_written: bool) -> list[str]:
+    """A pattern for 7 as +7 or 7.0, and unless the category is a code as 007 too."""
+    if not (number := re.fullmatch(r"(-?)([0-9]+)(?:\.([0-9]+))?", category)):
+        return []
+    sign, whole, fraction = number.groups()
+    zeros, whole = ("", whole) if as_written else ("0*", whole.lstrip("0") if fraction else whole)
+    end = f"[.,]{fraction}{zeros}" if fraction else "(?:[.,]0+)?"
+    return [f"{'[-−]' if sign else '[+]?'}{zeros}{whole}{end}"]
 
 
 def _labels(
@@ -142,5 +148,6 @@ def _labels(
 
 def _values(nodes: _Nodes, values: onnx.ValueInfoProto) -> list[onnx.ValueInfoProto]:
     nodes.add("Identity", values.name, output="prediction")
-    width = values.type.tensor_type.shape.dim[1].dim_value or None
-    return [helper.make_tensor_value_info("prediction", TensorProto.FLOAT, [_BATCH, width])]
+    tensor = values.type.tensor_type
+    shape = [_BATCH, tensor.shape.dim[1].dim_value or None]
+    return [helper.make_tensor_value_info("prediction", tensor.elem_type, shape)]

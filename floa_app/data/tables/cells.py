@@ -59,6 +59,9 @@ class Cells:
             cells = cells.astype(str)
         return np.asarray(cells.to_numpy(object, na_value=""))
 
+    def stores_numbers(self, name: str) -> bool:
+        return self._places[name][0].stored is not None
+
     def matches(self, name: str, pattern: str) -> np.ndarray:
         """Which cells have a tidied text of that pattern, and are not plainly numbers."""
         block, span = self._places[name]

@@ -1,5 +1,7 @@
 """How one column becomes a model's inputs or targets. It is saved with the model."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import pandas as pd
 from pydantic import BaseModel
@@ -20,9 +22,13 @@ class Column(BaseModel):
     """The same for each category."""
     as_written: bool | None = None
     """Whether 1.1 and 1.10 are two categories."""
+    pooled: bool | None = None
+    """Whether training had rare categories too. They set no input, and are not listed."""
     unit: str | None = None
     cycles: list[float] | None = None
     """Only dates have these. Each period, in days, adds the sine and the cosine of the phase."""
+    waves: list[int] | None = None
+    """The positions of those sines and cosines that are inputs, if some never varied."""
     date_order: str | None = None
     text: bool | None = None
     """As an input it is the text itself. As a target it is the text's length, which only sorts
@@ -32,7 +38,11 @@ class Column(BaseModel):
     def width(self) -> int:
         if self.categories is not None:
             return len(self.categories)
-        return 1 + 2 * len(self.cycles or ())
+        return 1 + len(self.used_waves)
+
+    @property
+    def used_waves(self) -> Sequence[int]:
+        return range(2 * len(self.cycles or ())) if self.waves is None else self.waves
 
     @property
     def shown_categories(self) -> list[str]:
@@ -58,11 +68,14 @@ class Column(BaseModel):
         positions = {category: k for k, category in enumerate(self.categories or ())}
         return np.take([positions.get(category, -1) for category in found], codes)
 
+    def all_waves(self, days: np.ndarray) -> list[np.ndarray]:
+        phases = [2 * np.pi * (days / period % 1) for period in self.cycles or ()]
+        return [wave(phase) for phase in phases for wave in (np.sin, np.cos)]
+
     def encode(self, cells: Cells) -> np.ndarray:
         if self.categories is not None:
             return self.codes(cells)[:, None] == np.arange(len(self.categories))
         values = self.values(cells)
-        phases = [2 * np.pi * (values / period % 1) for period in self.cycles or ()]
-        waves = [wave(phase) for phase in phases for wave in (np.sin, np.cos)]
+        waves = [wave for k, wave in enumerate(self.all_waves(values)) if k in self.used_waves]
         inputs = np.array([(values - self.mean) / self.std, *waves]).T
         return np.where(np.isnan(inputs), 0, inputs)

@@ -26,6 +26,8 @@ class TableEncoding(BaseModel):
     features: list[Column]
     targets: list[Column]
     not_missing: list[str] | None = None
+    groups: list[str] | None = None
+    """Rows that agree in these columns stay on one side of every split."""
     keeps_totals: bool | None = None
     """Whether rows of totals are examples in training, as they were in the first release."""
 

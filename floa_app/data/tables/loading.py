@@ -1,32 +1,65 @@
 """From tables to a data set."""
 
-from dataclasses import replace
-
+import numpy as np
 import torch
 
 from floa_app.data.examples import Data, concatenated
+from floa_app.data.names import listed
 from floa_app.data.schema import Schema
 from floa_app.data.sites import Division
 from floa_app.data.tables import site_tables, stored_encoding
 from floa_app.data.tables.encoding import TableEncoding
 from floa_app.data.tables.fitting import Fitter
+from floa_app.data.tables.groups import groups_in, keys_of
+from floa_app.data.tables.pruning import Pruning
+from floa_app.data.tables.screening import Screened, Screening, outcomes_of
 from floa_app.data.tables.sources import Sources
 from floa_app.data.tables.stack import Stack
+from floa_app.errors import InputError
 
 
 def table_data(sources: Sources, stored: Schema | None = None) -> Data:
     """Read by `stored`, or by the initial model's preprocessing, or by one that is fitted now."""
-    if given := stored_encoding.given(sources, stored):
-        stack = sources.stack(given)
-        classes = stored_encoding.classes_in(stack, given, sources.settings)
-        division = sources.divide(stack, classes)
-        stored_encoding.check_inputs(stack, given, division, sources.settings)
-        return _encoded(sources, stack, given, division)
-    # The rows for testing are set aside before anything is fitted.
+    if not (encoding := stored_encoding.given(sources, stored)):
+        return _fitted(sources)
+    settings, stack = sources.settings, sources.stack(encoding)
+    classes = stored_encoding.classes_in(stack, encoding, settings)
+    if not stored:  # the initial model's table may have had other people, or none
+        names = _screened(sources, Fitter(stack, sources.labels, settings), classes).groups
+        encoding = encoding.model_copy(update={"groups": list(names) or None})
+    stored_encoding.require_its_columns(stack, encoding)
+    division = sources.divide(stack, classes, groups_in(stack, encoding.groups))
+    stored_encoding.check_inputs(stack, encoding, division, settings)
+    return _encoded(sources, stack, encoding, division)
+
+
+def _fitted(sources: Sources) -> Data:
+    """The rows for testing are set aside before anything is fitted."""
     stack = sources.stack()
     fitter = Fitter(stack, sources.labels, sources.settings)
-    division = sources.divide(stack, fitter.classes)
-    return _encoded(sources, stack, fitter.fit(division.kept, fitter.candidates), division)
+    screened = _screened(sources, fitter, fitter.classes)
+    stack.warnings += [] if sources.settings.text_column else screened.notes()
+    division = sources.divide(stack, fitter.classes, groups_in(stack, screened.groups))
+    left_out = screened.left_out
+    encoding = fitter.fit(division.kept, [own for own in fitter.candidates if own not in left_out])
+    encoding.groups = list(screened.groups) or None
+    if sources.settings.has_own_data:
+        encoding = Pruning(stack, division.kept, division.groups).of(encoding)
+    if not encoding.features:
+        causes = [own for own in stack.warnings if own.startswith("Left out")]
+        hint = ["For a column of free text, set text-column."] if screened.people else []
+        raise InputError(" ".join(["no column is left to predict from.", *causes, *hint]))
+    return _encoded(sources, stack, encoding, division)
+
+
+def _screened(sources: Sources, fitter: Fitter, classes: np.ndarray | None) -> Screened:
+    """A benchmark keeps all of its columns, as its published results did."""
+    settings, stack = sources.settings, fitter.stack
+    if not settings.has_own_data:
+        return Screened(stack.columns_in(settings.group_column))
+    next_word = settings.objective == "next-word"
+    outcomes = None if next_word else outcomes_of(stack, sources.labels[0], classes)
+    return Screening(stack, settings, outcomes, sources.sites_of(stack)).of(fitter.candidates)
 
 
 def _encoded(sources: Sources, stack: Stack, encoding: TableEncoding, division: Division) -> Data:
@@ -34,11 +67,33 @@ def _encoded(sources: Sources, stack: Stack, encoding: TableEncoding, division: 
     every, sites = concatenated([encoding.examples(cells) for cells in stack.parts]), division.sites
     if sources.test is None:
         train, held = (every.at(torch.from_numpy(rows)) for rows in (division.kept, division.held))
+        tested = stack
     else:
-        cells = sources.cells(sources.test, stack.warnings, encoding)
+        tested = Stack([cells := sources.cells(sources.test, stack.warnings, encoding)])
         train, held = every, encoding.examples(cells)
         if sites:
             sites = site_tables.with_tested(sites, cells, stack.columns_in(settings.site_column))
-    how = encoding.model_dump(exclude_none=True)
-    data = Data(train, held, encoding.classes, how, sites, warnings=tuple(stack.warnings))
-    return replace(data, objective="next-word") if settings.objective == "next-word" else data
+    if encoding.groups and {*encoding.groups} <= {*tested.columns}:
+        stack.warnings += _on_groups(stack, tested, encoding.groups, division)
+    return Data(
+        train,
+        held,
+        encoding.classes,
+        encoding.model_dump(exclude_none=True),
+        sites,
+        warnings=tuple(stack.warnings),
+        objective="next-word" if settings.objective == "next-word" else "",
+        row_groups=None if division.groups is None else division.groups[division.kept],
+    )
+
+
+def _on_groups(stack: Stack, tested: Stack, names: list[str], division: Division) -> list[str]:
+    """A test set that the user chose stays as it is: it may be the same people's later visits."""
+    known = {*keys_of(stack, names)[division.kept]} - {""}
+    keys = keys_of(tested, names)[division.held if tested is stack else slice(None)]
+    if not (count := sum(key in known for key in keys)):
+        return []
+    return [
+        f"{count:,} of the {len(keys):,} rows that you gave for testing have the same "
+        f"{listed(names)} as a training row, so the figures may not hold for new people."
+    ]

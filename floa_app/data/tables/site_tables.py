@@ -41,6 +41,7 @@ def divide_by(
     classes: np.ndarray | None,
     settings: Settings,
     has_test: bool,
+    groups: np.ndarray | None,
 ) -> Division:
     if len(columns) > 1:
         raise InputError("site-column takes one column")
@@ -52,7 +53,7 @@ def divide_by(
     keys = sorted(spellings, key=in_natural_order)
     names, owners = [spellings[key] for key in keys], pd.Index(keys).get_indexer(found)
     tested = tested_rows(names, owners, settings.test_sites, np.zeros(len(owners), bool), has_test)
-    return divide(names, owners, classes, tested)
+    return divide(names, owners, classes, tested, groups)
 
 
 def with_tested(sites: Sites, test: Cells, columns: Sequence[str]) -> Sites:

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from floa_app.data.holdout import hold_out
+from floa_app.data.holdout import hold_out, hold_out_groups
 from floa_app.data.names import names_in, possible_names
 from floa_app.data.site_files import SiteFiles
 from floa_app.data.sites import Division
@@ -76,16 +76,30 @@ class Sources:
             warnings += found
         return cells
 
-    def divide(self, stack: Stack, classes: np.ndarray | None) -> Division:
-        """`classes` has each row's, unless it is a regression."""
+    def sites_of(self, stack: Stack) -> np.ndarray | None:
+        """A number for each row's site, if the data has sites."""
+        if self.files:
+            return self.files.owners([len(part) for part in stack.parts])
+        column = stack.columns_in(self.settings.site_column)
+        return pd.factorize(stack.categories(column[0], as_written=True))[0] if column else None
+
+    def divide(
+        self, stack: Stack, classes: np.ndarray | None, groups: np.ndarray | None = None
+    ) -> Division:
+        """`classes` has each row's, unless it is a regression, and `groups` if it has any."""
         codes, has_test = None if classes is None else pd.factorize(classes)[0], bool(self.test)
         if self.files:
-            return self.files.divide([len(part) for part in stack.parts], codes, self.settings)
+            return self.files.divide(
+                [len(part) for part in stack.parts], codes, self.settings, groups
+            )
         if column := stack.columns_in(self.settings.site_column):
-            return site_tables.divide_by(stack, column, codes, self.settings, has_test)
+            return site_tables.divide_by(stack, column, codes, self.settings, has_test, groups)
         if has_test:
-            return Division(np.arange(len(stack)), np.arange(0))
-        return Division(*hold_out(len(stack), codes))
+            return Division(np.arange(len(stack)), np.arange(0), groups=groups)
+        if groups is None:
+            return Division(*hold_out(len(stack), codes))
+        held = hold_out_groups(groups, np.zeros_like(groups), codes)
+        return Division(np.flatnonzero(~held), np.flatnonzero(held), groups=groups)
 
 
 def _label_columns(table: Table, setting: str) -> list[str]:

@@ -9,19 +9,19 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from floa_app.data.names import listed, names_in
 from floa_app.data.schema import Schema
 from floa_app.data.sites import Division
 from floa_app.data.stored import initial_description
 from floa_app.data.tables.columns import Column
 from floa_app.data.tables.encoding import TableEncoding, require_columns
+from floa_app.data.tables.pruning import Pruning
 from floa_app.data.tables.sources import Sources
 from floa_app.data.tables.stack import Stack
 from floa_app.errors import InputError
 from floa_app.settings.model import Settings
 
 _FARTHEST = 5.0  # the root mean square of a standardised column, which was 1 when it was fitted
-_FEWEST_ROWS = 5
-_MOST_NAMED = 5
 
 
 def given(sources: Sources, stored: Schema | None) -> TableEncoding | None:
@@ -34,11 +34,14 @@ def given(sources: Sources, stored: Schema | None) -> TableEncoding | None:
     encoding = TableEncoding.model_validate(description["preprocessing"])
     if (labels := [own.name for own in encoding.targets]) != list(sources.labels):
         raise InputError(
-            f"the label is {_listed(sources.labels)}, and {_owner(settings)} has {_listed(labels)}"
+            f"the label is {listed(sources.labels)}, and {_owner(settings)} has {listed(labels)}"
         )
     objective = "classification" if encoding.classes else "regression"
     if settings.objective not in ("auto", "next-word", objective):
         raise InputError(f"objective is {settings.objective}, and {_owner(settings)} a {objective}")
+    inputs = {own.name for own in encoding.features}
+    if ignored := inputs.intersection(names_in(settings.ignore_columns, inputs)):
+        raise InputError(f"{_owner(settings)} needs {listed(sorted(ignored))} of ignore-columns")
     return encoding if stored else encoding.model_copy(update={"keeps_totals": None})
 
 
@@ -59,14 +62,18 @@ def classes_in(stack: Stack, encoding: TableEncoding, settings: Settings) -> np.
     return found
 
 
+def require_its_columns(stack: Stack, encoding: TableEncoding) -> None:
+    grouping = [Column(name=name) for name in encoding.groups or ()]
+    require_columns(stack.parts[0], [*encoding.features, *grouping])
+
+
 def check_inputs(
     stack: Stack, encoding: TableEncoding, division: Division, settings: Settings
 ) -> None:
-    """Refuse a column that is gone, or has other categories or another scale altogether."""
-    require_columns(stack.parts[0], encoding.features)
+    """Refuse a column that has other categories, or another scale altogether."""
     for column in encoding.features:
         if column.categories is not None:
-            _check_categories(stack, column, division.kept, settings)
+            _check_categories(stack, column, division, settings)
         elif not column.text and not settings.initial_model:
             values = stack.joined(column.values)[division.kept]
             distances = np.abs(values[~np.isnan(values)] - column.mean) / column.std
@@ -77,10 +84,10 @@ def check_inputs(
                 )
 
 
-def _check_categories(stack: Stack, column: Column, rows: np.ndarray, settings: Settings) -> None:
-    counts = Counter(stack.categories(column.name, bool(column.as_written))[rows])
+def _check_categories(stack: Stack, column: Column, division: Division, settings: Settings) -> None:
+    counts = Counter(stack.categories(column.name, bool(column.as_written))[division.kept])
     known, gone = set(column.categories or ()), _gone(column, counts)
-    new = [own for own, count in counts.items() if own not in known and count >= _FEWEST_ROWS]
+    new = sorted(Pruning(stack, division.kept, division.groups).common_categories(column) - known)
     if len(gone) == len(known) or (gone and new and not settings.initial_model):
         raise InputError(
             f"the categories of {column.name!r} are not those of {_owner(settings)}: "
@@ -99,14 +106,8 @@ def _gone(column: Column, present: Iterable[str]) -> list[str]:
 
 
 def _changes(new: list[str], gone: list[str]) -> str:
-    changes = [f"it now has {_listed(new)}"] if new else []
-    return ", and ".join([*changes, f"it no longer has {_listed(gone)}"] if gone else changes)
-
-
-def _listed(names: Iterable[str]) -> str:
-    shown = list(map(repr, names))
-    more = f" and {len(shown) - _MOST_NAMED} more" if len(shown) > _MOST_NAMED else ""
-    return ", ".join(shown[:_MOST_NAMED]) + more
+    changes = [f"it now has {listed(new)}"] if new else []
+    return ", and ".join([*changes, f"it no longer has {listed(gone)}"] if gone else changes)
 
 
 def _owner(settings: Settings) -> str:
