@@ -152,10 +152,13 @@ def test_a_real_device_pays_for_repeated_rounds_and_new_runs_and_then_stops(init
     most = max(independently(own.values() for own in account["spent"]) for account in accounts)
     assert again.summary["epsilon"] == pytest.approx(most, rel=0.01)
 
+    edit(folder / "server/settings.toml", "num-server-rounds = 2", "num-server-rounds = 1")
+    assert play(make_link, folder, resume_from=1).summary["epsilon"] == pytest.approx(most, 0.01)
+
     # Neither more rounds nor a new run start, and the finished run stays as it is.
     before = {path: path.read_bytes() for path in again.folder.rglob("*") if path.is_file()}
-    edit(folder / "server/settings.toml", "num-server-rounds = 2", "num-server-rounds = 3")
-    with pytest.raises(InputError, match=r"budget is spent: .* lasts for 0 of the 1 rounds"):
+    edit(folder / "server/settings.toml", "num-server-rounds = 1", "num-server-rounds = 3")
+    with pytest.raises(InputError, match=r"budget is spent: .* lasts for 0 of the 2 rounds"):
         play(make_link, folder)
     assert {path: path.read_bytes() for path in again.folder.rglob("*") if path.is_file()} == before
     again.folder.rename(folder / "old-run")

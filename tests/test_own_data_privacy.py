@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from conftest import Finished
 from helpers import command
 from records import patients, saved
 from test_differential_privacy import independently
@@ -12,8 +13,11 @@ from test_resume import resume
 
 from floa_app.assembly.experiment import assemble
 from floa_app.parties.device import Devices
+from floa_app.runs.display import Display
 from floa_app.runs.loop import Run
 from floa_app.settings.reading import read_arguments
+from floa_app.simulation.starting import prepare
+from floa_app.simulation.workspace import Workspace, open_experiment
 from floa_app.training.noisy import NoisyGradients
 from floa_app.training.state import MemoryStore
 
@@ -94,10 +98,10 @@ def test_rounds_that_are_played_again_get_new_noise_and_are_paid_again(floa, own
 
 
 def test_a_run_that_was_stopped_in_its_last_round_can_still_finish(floa, own, monkeypatch):
-    def stop_in_round_4(self, audit, line):
+    def stop_in_round_4(self, audit, line, model):
         if line["round"] == 4:
             raise OSError("stopped")
-        record(self, audit, line)
+        record(self, audit, line, model)
 
     record = Run._record
     with monkeypatch.context() as patch:
@@ -115,6 +119,23 @@ def test_a_spent_budget_refuses_more_rounds_and_leaves_the_run_as_it_is(floa, ow
     again = resume(floa, run, more)
     assert (again.code, "privacy budget is spent" in again.output) == (2, True), again.output
     assert {path: path.read_bytes() for path in run.folder.rglob("*") if path.is_file()} == before
+
+
+def test_epsilon_counts_the_rounds_that_were_abandoned(floa, own):
+    run = floa(*own, "checkpoint-every=1")
+    epsilon = run.summary["epsilon"]
+    again = resume(floa, run, "resume-from=1", "num-server-rounds=1")
+    assert (again.summary["rounds"], again.summary["epsilon"]) == (1, epsilon)
+
+
+def test_the_nodes_of_flowers_engine_use_the_runs_accounts(floa, own):
+    run = prepare(read_arguments([*own, "output-dir=r"]), Display())
+    with run.folder.opened(run.settings, run.experiment.data.description(), True):
+        (workspace := Workspace(run.folder.state)).publish(run.settings, run.experiment)
+    devices, model = Devices(open_experiment(workspace), workspace.store()), run.model
+    first, second = (devices.train(1, model, [2])[2].tensors["update"] for _ in range(2))
+    assert not torch.allclose(first, second, atol=1e-3)
+    assert steps_paid(Finished(0, "", run.folder.path)) == [10]
 
 
 def test_a_benchmark_may_go_back_for_free_but_not_go_on(floa):

@@ -42,7 +42,7 @@ class _Envelope(BaseModel):
 
 
 class _BudgetQuery(BaseModel):
-    rounds: int = Field(ge=1, lt=2**31)
+    rounds: int = Field(ge=0, lt=2**31)
 
 
 class DeployedNode:
@@ -71,15 +71,16 @@ class DeployedNode:
         return reply
 
     def tell_budget(self, request: Packet) -> Packet:
-        """For how many of the request's `rounds` this device can still pay. It spends nothing."""
+        """The ε that this device has spent, and for how many of the `rounds` it can still pay."""
         self._require_agreement(request, "device")
         with told_as(Trouble.ENVELOPE):
             left = validate_as(_BudgetQuery, request.header, "field").rounds
-        experiment = self._experiment()
+        experiment, epsilon = self._experiment(), 0.0
         if budget := experiment.learner.budget:
             cost = experiment.learner.cost(len(experiment.split.devices[self._config.device]))
             left = rounds_left(self._account, budget, cost, left)
-        return Packet({"rounds-left": left})
+            epsilon = budget.epsilon_of(spent) if (spent := self._account.read()) else 0.0
+        return Packet({"rounds-left": left, "epsilon": epsilon})
 
     def audit(self, request: Packet) -> Packet:
         experiment, store, _ = self._open(request, "auditor")

@@ -75,16 +75,22 @@ class DeployedNodes:
         self._rewinds.append(self._round)
         self._run.folder.note({**self._panels.as_record(), "rewinds": self._rewinds})
 
-    def rounds_left(self, most: int) -> dict[int, int]:
-        """For how many rounds each device says it can pay; `most` for one that does not say."""
+    def budgets(self, most: int) -> tuple[dict[int, int], float]:
+        """For how many rounds each device says it can pay, and the highest ε that any has spent.
+
+        A device that does not say counts as able to pay for `most`.
+        """
         self._await_quorum()
         members = self._party.roster().active("device").values()
-        left = {member.device: most for member in members}
+        left, highest = {member.device: most for member in members}, 0.0
         query = Packet({"agreement": self._party.agreement, "rounds": most})
         for device, reply in self._exchange(_BUDGET, query, self._device_nodes):
-            if isinstance(reply, Packet) and type(told := reply.header.get("rounds-left")) is int:
-                left[device] = told
-        return left
+            told = reply.header if isinstance(reply, Packet) else {}
+            if type(told.get("rounds-left")) is int:
+                left[device] = told["rounds-left"]
+            if type(told.get("epsilon")) is float and told["epsilon"] > highest:
+                highest = told["epsilon"]
+        return left, highest
 
     def devices(self) -> Sequence[int]:
         """Those that are connected, once a round can start."""

@@ -4,10 +4,11 @@ import sys
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from floa_app.assembly.privacy import require_own_root
 from floa_app.errors import InputError
-from floa_app.parties.accounts import Account, SeededAccount, rounds_left
+from floa_app.parties.accounts import Account, AccountFile, SeededAccount, rounds_left
 from floa_app.parties.disk_store import DiskStore
 from floa_app.parties.experiment import Experiment
 from floa_app.runs.folder import RunFolder
@@ -18,7 +19,7 @@ from strategies.rules import CannotAggregateError
 ACCOUNTS = "privacy-accounts"
 
 
-@dataclass(frozen=True)
+@dataclass
 class RunPrivacy:
     """The budget of a run that is about to go on after round `after`, which is 0 for a new one."""
 
@@ -27,6 +28,8 @@ class RunPrivacy:
     folder: RunFolder
     after: int
     deployed: bool
+    spent_before: float = 0.0
+    """The highest ε that real devices told of before this start."""
 
     def checked_experiment(self) -> Experiment:
         """The experiment with the run's accounts. Refuses a simulation that its budget cannot hold.
@@ -35,7 +38,7 @@ class RunPrivacy:
         """
         if self.deployed or (budget := self.experiment.learner.budget) is None:
             return self.experiment
-        experiment = replace(self.experiment, accounts=self.folder.path / ACCOUNTS)
+        experiment = replace(self.experiment, accounts=self._accounts)
         if not self.folder.exists():
             require_own_root(self.settings)
             return experiment
@@ -83,12 +86,20 @@ class RunPrivacy:
         if self.deployed or not self.experiment.has_secret_noise:
             return
         store = DiskStore(self.folder.parties)
-        secrecy = replace(self.experiment, accounts=self.folder.path / ACCOUNTS).secrecy
+        secrecy = replace(self.experiment, accounts=self._accounts).secrecy
         for device in range(len(self.experiment.split.devices)):
             account = secrecy.account(store, device, self.after + 1)
             if not account.read() and (spent := self._seeded_account(store, device).read()):
                 self.folder.note({"seeded-noise": True})
                 account.write(spent)
+
+    def spent(self, logged: float | None) -> float | None:
+        """The most that a device has spent. `logged` lacks the rounds that were abandoned."""
+        if (budget := self.experiment.learner.budget) is None:
+            return None
+        accounts = (AccountFile(path).read() for path in self._accounts.glob("device-*.json"))
+        most = max([logged or 0, self.spent_before, *map(budget.epsilon_of, accounts)])
+        return min(most, budget.epsilon) or None  # no honest device reports more
 
     def outside_epsilon(self) -> list[str]:
         """What the run gives away about the data beside the updates, for which ε accounts."""
@@ -114,6 +125,10 @@ class RunPrivacy:
             "other runs on the same data": simulated,
         }
         return [name for name, applies in named.items() if applies]
+
+    @property
+    def _accounts(self) -> Path:
+        return self.folder.path / ACCOUNTS
 
     def _seeded_account(self, store: DiskStore, device: int) -> Account:
         """As it stood after the last round that was stored."""
