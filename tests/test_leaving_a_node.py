@@ -179,7 +179,9 @@ def test_parties_of_two_releases_say_so(init, make_link):
 
     def around(name, behave):
         def released(*_):  # what a node of format version 1 makes of today's agreement
-            raise ValueError("this node's settings.toml or schema.json differs from the server's")
+            raise ValueError(
+                "RefusedError: this node's settings.toml or schema.json differs from the server's"
+            )
 
         return running(released, None) if name == "device-2" else behave
 

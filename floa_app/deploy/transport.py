@@ -41,9 +41,7 @@ _PHASES = {
 }
 _MANY = 100  # the status lags a tenth of a second for so many that are awaited
 # A node of format version 1 knows of no other release, and takes its agreement for other settings.
-_OF_ANOTHER_RELEASE = Failure(
-    "the node failed: this node's settings.toml or schema.json differs from the server's"
-)
+_OF_ANOTHER_RELEASE = "this node's settings.toml or schema.json differs from the server's"
 
 
 class DeployedNodes:
@@ -210,7 +208,7 @@ class DeployedNodes:
         for key, reply in exchange_packets(self._grid, requests, timeout, limit.size):
             del awaited[key]
             self._live.update({"awaited": sorted(awaited.values())}, len(awaited) // _MANY / 10)
-            is_other = isinstance(reply, Failure) and reply == _OF_ANOTHER_RELEASE
+            is_other = isinstance(reply, Failure) and reply.reason.endswith(_OF_ANOTHER_RELEASE)
             yield key, Failure(f"the node failed: {Trouble.RELEASE}") if is_other else reply
 
     def _ask_auditors(self, kind: str, packet: Packet) -> dict[str, Reply]:
