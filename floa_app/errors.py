@@ -27,7 +27,7 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
 
 def describe(error: BaseException) -> str:
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return f"the disk is full, writing {error.filename or 'a log'}; free some space and resume"
+        return f"the disk is full, writing {error.filename or 'a log'}; free some space to go on"
     if isinstance(error, ModuleNotFoundError) and (
         package := _EXTRA.get(str(error.name).partition(".")[0])
     ):

@@ -189,7 +189,8 @@ def rehash(lines):
 )
 def test_verify_names_the_first_bad_line(floa, tamper, finding):
     run = floa()
-    assert verify(run.folder) == (0, "30 lines and 0 signatures are intact.\n")
+    code, said = verify(run.folder)
+    assert code == 0 and "The 30 lines agree with their hashes." in said
     log = run.folder / "audit.jsonl"
     log.write_text("\n".join(tamper(log.read_text().splitlines())) + "\n")
     code, output = verify(run.folder)

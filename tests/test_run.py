@@ -24,7 +24,7 @@ def test_the_defaults_withstand_half_the_devices(floa):
     assert (run.code, summary["status"], summary["format-version"], summary["rounds"]) == (
         0,
         "finished",
-        1,
+        2,
         60,
     )
     assert summary["accuracy"] > 90

@@ -112,7 +112,8 @@ def test_with_only_some_keys_it_says_what_it_could_not_prove(run, given, decided
 
 def test_keys_as_people_paste_them(run):
     pasted = [f"--key= {public_key(name, 'signing.key')} me@site\r\n" for name in REAL]
-    assert command("verify", run, *pasted).output == "6 lines and 6 signatures are intact.\n"
+    said = command("verify", run, *pasted).output
+    assert said.startswith("6 lines and 6 signatures are intact.") and "key" not in said
     assert "is not an OpenSSH public key" in command("verify", run, "--key=abc").output
     assert "does not name the key" in verify(run, FORGERS[:1])[1]
 

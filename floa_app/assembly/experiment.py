@@ -72,7 +72,9 @@ def assemble_on(settings: Settings, problem: Problem, split: Split | None = None
         settings.validation_fraction,
     )
     owners = data.sites.of_train if data.sites else None
-    split = plan.split(data.train.targets, settings.seed, owners, data.root_examples)
+    split = plan.split(
+        data.train.targets, settings.seed, owners, data.root_examples, data.row_groups
+    )
     experiment = experiment_for(settings, problem, split, threats)
     _check(settings, experiment)
     return experiment

@@ -207,8 +207,8 @@ class Run:
         summary |= {"warnings": self.warnings, **self._of_the_model}
         if self.settings.positive_class:
             summary["positive-class"] = self.settings.positive_class
-        if summary["epsilon"] is not None:  # no honest device reports more
-            summary["epsilon"] = min(summary["epsilon"], self.settings.privacy_epsilon) or None
+        summary["epsilon"] = self.privacy.spent(summary["epsilon"])
+        if summary["epsilon"]:
             summary["outside-epsilon"] = self.privacy.outside_epsilon()
         self.devices = self._device_rows()
         summary |= suspicion(self.devices)

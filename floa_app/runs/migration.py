@@ -22,8 +22,8 @@ def migrated(folder: RunFolder, settings: Settings) -> tuple[Settings, Schema]:
     never finished is fitted again, by the rules of its release. Its figures spoke of the second
     of two classes, and go on doing so.
     """
-    schema = folder.read_json("schema.json") if folder.size("schema.json") else None
-    schema = schema or _released_schema(folder, settings)
+    is_stored = folder.size("schema.json")
+    schema = folder.read_json("schema.json") if is_stored else _released_schema(folder, settings)
     if len(classes := shown_classes(schema)) == 2 and not settings.positive_class:
         settings = settings.changed(positive_class=classes[1])
     return settings, schema
@@ -52,8 +52,12 @@ def algorithm_of(cell: RunFolder) -> str | None:
         if noted := cell.read_json("run.json").get("algorithm"):
             return str(noted)
         stored = read_toml(cell.path / "settings.toml")
-        has_fixed_bar = "fl-oa-cone" in stored["strategy"] and "table-version" not in stored
-        if cell.version == 1 and has_fixed_bar:
+        changed = (
+            "fl-oa-cone" in stored["strategy"] and "table-version" not in stored,  # a fixed bar
+            stored.get("private"),  # which rounded small weights to 0
+            stored["model"].startswith("hf:") and "max-tokens" not in stored["model-options"],
+        )
+        if cell.version == 1 and any(changed):
             return "changed since version 1"
     return None
 

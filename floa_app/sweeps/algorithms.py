@@ -18,6 +18,9 @@ from floa_app.cleansing.rule import Cleansed
 from floa_app.errors import InputError
 from floa_app.models import MODELS
 from floa_app.parties.root import Root
+from floa_app.pretrained.inputs import adapted
+from floa_app.pretrained.modules import module_for
+from floa_app.pretrained.opening import is_pretrained
 from floa_app.settings.model import Settings
 from floa_app.training.trainers import TRAINERS
 from strategies.private.auditor import PrivateAuditor
@@ -37,6 +40,7 @@ _MATHEMATICS = (
     "floa_app.models",
     "floa_app.parties.pretenders",
     "floa_app.parties.root",
+    "floa_app.pretrained.",
     "floa_app.training.trainers.",
     "strategies.private.",
     "strategies.rules.",
@@ -72,6 +76,8 @@ def _parts(settings: Settings) -> Iterator[object]:
         used = {
             Root: getattr(rule, "needs_root", False),
             Cleansed: settings.cleanse,
+            adapted: is_pretrained(settings.model),
+            module_for: is_pretrained(settings.model),
             PrivateAuditor: settings.private,
             MODELS.get(settings.model): settings.model in MODELS and not settings.task,
         }

@@ -18,6 +18,7 @@ from floa_app.assembly.plugins import (
 from floa_app.data.folders import walk
 from floa_app.data.site_files import kind_of
 from floa_app.errors import blame
+from floa_app.pretrained.opening import is_pretrained
 from floa_app.settings.benchmarks import canonical_name
 from floa_app.settings.model import Settings, Trait, names_of
 from floa_app.sweeps.algorithms import NAMING_AN_ALGORITHM, algorithm_hash
@@ -69,6 +70,8 @@ def _inputs(settings: Settings) -> list[Path]:
     names = [dataset, settings.test_dataset, settings.initial_model, settings.detector]
     names += [settings.sites, settings.root_dataset]
     paths = [Path(name) for name in names if name and Path(name).exists()]
+    if is_pretrained(settings.model):  # whose files are read whole, if it is a folder
+        paths += sorted(filter(Path.is_file, Path(settings.model.partition(":")[2]).glob("*")))
     return [p / "model.safetensors" if (p / "run.json").exists() else p for p in paths]
 
 
