@@ -60,16 +60,16 @@ def combine(
     server: "Server", model: GlobalModel, updates: Admitted, answer: Answer, result: RoundResult
 ) -> tuple[Tensor, Buffers]:
     """The step (u_g of Equation 7) and the buffers that the verdict gives."""
-    rule, verdict, step = server.judge.rule, answer.verdict, answer.step
+    needs, verdict, step = server.judge.rule.needs, answer.verdict, answer.step
     if step is None:
         step = updates.weighted_sum(verdict.weights * verdict.scales)
     if step.shape != model.weights.shape:
         raise CannotAggregateError(f"the rule's step has the wrong shape, {tuple(step.shape)}")
-    if not verdict.scores.any() and not (rule.returns_step and step.any()):
+    if not verdict.scores.any() and not (needs.returns_step and step.any()):
         raise CannotAggregateError("no update was trusted")
     shares = verdict.weights.cpu() * torch.tensor(answer.buffers_pass)
     buffers = answer.buffers or combine_buffers(model.buffers, updates.buffers, shares)
-    if server.judge.observe or not (server.judge.has_auditor or rule.knows_attackers):
+    if server.judge.observe or not (server.judge.has_auditor or needs.knows_attackers):
         buffers, far = held_to_peers(model.buffers, updates.buffers, buffers)
         far_devices = [updates.devices[k] for k in far]
         result.remark(far_devices, "its buffers are far from the others', and were left out")

@@ -16,7 +16,7 @@ def _recall(state: State, name: str, like: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class SGD:
+class Unchanged:
     """The step as it is."""
 
     def __call__(self, step: Tensor, trusted: int, state: State) -> tuple[Tensor, State]:
@@ -24,8 +24,12 @@ class SGD:
 
 
 @dataclass(frozen=True)
-class Momentum:
-    """v ← β·v + step, and the model moves by v (Hsu et al., 2019)."""
+class FedAvgM:
+    """v ← β·v + step, and the model moves by v (Hsu et al., 2019).
+
+    Args:
+        beta: The share of the velocity that lasts from one round to the next.
+    """
 
     beta: float = 0.9
 
@@ -38,8 +42,15 @@ class Momentum:
 
 
 @dataclass(frozen=True)
-class Yogi:
-    """η·m / (√v + τ), where v moves towards the squared step additively (Reddi et al., 2021)."""
+class FedYogi:
+    """η·m / (√v + τ), where v moves towards the squared step additively (Reddi et al., 2021).
+
+    Args:
+        eta: The server's learning rate, η.
+        beta1: The decay of m, the running mean of the steps.
+        beta2: How slowly v follows the squared step.
+        tau: The floor τ under the divisor. A smaller one adapts more to each weight.
+    """
 
     eta: float = 0.01
     beta1: float = 0.9
@@ -65,8 +76,11 @@ class Yogi:
 
 
 @dataclass(frozen=True)
-class Adam(Yogi):
-    """η·m / (√v + τ), with running means of the step and its square (Reddi et al., 2021)."""
+class FedAdam(FedYogi):
+    """η·m / (√v + τ), with running means of the step and its square (Reddi et al., 2021).
+
+    Its options are those of `FedYogi`.
+    """
 
     eta: float = 0.1
 
@@ -79,8 +93,8 @@ class Adam(Yogi):
 
 
 OPTIMIZERS: dict[str, Callable[..., ServerStep]] = {
-    "sgd": SGD,
-    "momentum": Momentum,
-    "adam": Adam,
-    "yogi": Yogi,
+    "sgd": Unchanged,
+    "momentum": FedAvgM,
+    "adam": FedAdam,
+    "yogi": FedYogi,
 }

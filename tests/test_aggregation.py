@@ -22,7 +22,7 @@ from strategies.protocol.global_model import GlobalModel
 from strategies.protocol.packets import Failure, Packet, RefusedError
 from strategies.round import Server, play_round
 from strategies.rules import RULES, Context, build
-from strategies.rules.updates import decide
+from strategies.rules.base import decide
 from strategies.server_steps import DriftCorrection
 
 BUFFERS = {"bn.running_var": torch.ones(2), "bn.num_batches_tracked": torch.tensor(4)}

@@ -100,7 +100,7 @@ class _PlainRule(_Plain, Rule):
 
     def __init__(self, function: Function, takes: list[str], options: dict[str, Any]) -> None:
         super().__init__(function, takes, options)
-        self.needs_root = self.returns_step = "root" in takes
+        self.needs_root = "root" in takes
 
     def aggregate(self, updates: Tensor, context: Context) -> Outcome:
         found = self._call(updates, context, context.root)

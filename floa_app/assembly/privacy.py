@@ -6,10 +6,10 @@ from floa_app.errors import InputError, blame
 from floa_app.settings.model import Settings
 from floa_app.training.budget import Budget, rounds_to_plan
 from floa_app.training.network import Network
-from strategies.private.contributors import MOST_DEVICES
+from strategies.private.contributors import MOST_DEVICES, require_private
 from strategies.private.shares import require_hidden
 from strategies.rules import Rule
-from strategies.rules.updates import MOST_DIRECTIONS, private_form
+from strategies.rules.updates import MOST_DIRECTIONS
 from strategies.sampling import round_size
 
 
@@ -34,7 +34,7 @@ def check_private(settings: Settings, rule: Rule) -> None:
     for obstacle in filter(obstacles.get, obstacles):
         raise InputError(f"private cannot go with {obstacle}")
     with blame(f"private cannot go with strategy {settings.strategy}"):
-        private_form(rule)
+        require_private(rule)
 
 
 def check_round_size(settings: Settings) -> None:

@@ -8,10 +8,7 @@ from floa_app.assembly.experiment import counted
 from floa_app.data.schema import shown_classes
 from floa_app.parties.experiment import Experiment
 from floa_app.settings.model import Settings
-from strategies.rules.cone import ConeAudit
-from strategies.rules.fltrust import FLTrust
 
-_ALLOW_FOR_NOISE = ConeAudit | FLTrust
 _FEW_EXAMPLES = 10
 _MOST_NAMED = 5
 _LARGE_LOAN = 0.25  # of the sites' training examples
@@ -23,8 +20,8 @@ def warnings_about(settings: Settings, experiment: Experiment) -> list[str]:
         found += _on_sites(settings, experiment)
     if caution := experiment.learner.trainer.caution(settings.learning_rate):
         found.append(caution)
-    rule = experiment.make_rule()
-    if settings.privacy_epsilon and rule.needs_root and not isinstance(rule, _ALLOW_FOR_NOISE):
+    needs = experiment.make_rule().needs
+    if settings.privacy_epsilon and needs.root and not needs.allows_for_noise:
         found.append(
             f"{settings.strategy} does not allow for the noise of privacy-epsilon, and may learn "
             "little; fl-oa-cone and fltrust do."

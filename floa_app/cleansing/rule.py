@@ -13,9 +13,9 @@ from floa_app.cleansing.unlearning import unlearn
 from strategies.audit.divergence import DivergedError
 from strategies.protocol.packets import prefixed, under
 from strategies.rules import CannotAggregateError, Context, Outcome, Rule, Verdict
-from strategies.rules.base import CHANGES
+from strategies.rules.base import CHANGES, decide
 from strategies.rules.composition import Around
-from strategies.rules.updates import Matrix, decide
+from strategies.rules.updates import Matrix
 
 _LARGEST = (0.02, 0.15)
 """A patch and a shift. Larger ones may rightly change an input's class."""
@@ -30,7 +30,7 @@ class Cleansed(Around):
 
     def __init__(self, rule: Rule) -> None:
         super().__init__(rule)
-        self.needs_root = self.returns_step = True
+        self.needs_root = True
         self._triggers: Triggers | None = None
 
     @property

@@ -19,7 +19,6 @@ from floa_app.parties.threats import Threats
 from floa_app.pretrained.inputs import converter
 from floa_app.settings.model import Settings
 from floa_app.training.placement import accelerator
-from strategies.rules.updates import reads_in_parts
 from strategies.sampling import round_size
 
 
@@ -53,7 +52,7 @@ def assemble_party(party: Party, config: Config) -> Experiment:
 def _updates_held(settings: Settings, role: str) -> int:
     """They wait on disk, unless this party runs a rule that needs them all at once."""
     rule = rule_maker(settings, Threats([]))()
-    if role != ("auditor" if rule.needs_root else "server") or reads_in_parts(rule):
+    if role != ("auditor" if rule.needs_root else "server") or rule.needs.reads_in_parts:
         return 0
     return round_size(settings.num_devices, settings.fraction_train)
 

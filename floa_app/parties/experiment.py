@@ -31,7 +31,7 @@ from strategies.round import Server
 from strategies.rules import Rule
 from strategies.sampling import round_size
 from strategies.seeding import derive_seed, generator
-from strategies.server_optimizers import SGD
+from strategies.server_optimizers import Unchanged
 from strategies.server_steps import DriftCorrection, ServerStep
 
 _SAMPLE = 256
@@ -55,7 +55,7 @@ class Experiment:
     observe: bool = False
     auditors: int = 1
     liars: int = 0
-    server_optimizer: ServerStep = field(default_factory=SGD)
+    server_optimizer: ServerStep = field(default_factory=Unchanged)
     contributors: int = 0
     """In a private run, the fewest devices that this party lets carry a step."""
     real: Real | None = None

@@ -12,8 +12,8 @@ from strategies.protocol.global_model import GlobalModel
 from strategies.protocol.packets import Packet, RefusedError
 from strategies.protocol.spool import Spool
 from strategies.rules import Context, RootData, Rule
+from strategies.rules.base import decide
 from strategies.rules.composition import options_of
-from strategies.rules.updates import decide
 from strategies.seeding import generator
 
 

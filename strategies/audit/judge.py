@@ -13,9 +13,9 @@ from strategies.protocol.spool import Spool
 from strategies.protocol.updates import Admitted
 from strategies.results import RoundResult
 from strategies.rules import CannotAggregateError, Context, Rule
+from strategies.rules.base import decide
 from strategies.rules.composition import options_of
 from strategies.rules.fedavg import FedAvg
-from strategies.rules.updates import decide
 from strategies.seeding import generator
 
 AskAuditors = Callable[[Packet], Mapping[str, Reply]]
@@ -38,7 +38,7 @@ class Judge:
 
     @property
     def has_auditor(self) -> bool:
-        return self.rule.needs_root
+        return self.rule.needs.root
 
     def admit(
         self, replies: Iterable[tuple[int, Reply]], model: GlobalModel, spool: Spool | None
@@ -86,7 +86,7 @@ class Judge:
         answers, failures = {}, dict.fromkeys(replies, "")
         for name, reply in replies.items():
             try:
-                answers[name] = request.read_answer(reply, self.rule.returns_step)
+                answers[name] = request.read_answer(reply, self.rule.needs.returns_step)
             except RefusedError as error:
                 failures[name] = printable(error)
         result.auditor_failures = list(failures.values())

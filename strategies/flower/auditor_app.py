@@ -22,12 +22,11 @@ from strategies.flower.roles import has_auditor_role, serve_role
 from strategies.flower.root_training import RootTraining
 from strategies.private import keys, ledger
 from strategies.private.auditor import PrivateAuditor
-from strategies.private.contributors import FEWEST, require_fewest
+from strategies.private.contributors import FEWEST, require_fewest, require_private
 from strategies.protocol.global_model import GlobalModel
 from strategies.protocol.packets import Packet, RefusedError, prefixed, under
 from strategies.rules.base import require
 from strategies.rules.numerics.cudnn import without_cudnn
-from strategies.rules.updates import private_form
 from strategies.seeding import secret_seed
 
 StateDict = dict[str, Tensor]
@@ -82,7 +81,7 @@ def serve_auditor(
     """
     judge = rule_named(rule) if isinstance(rule, str) else rule
     if private is not None:
-        private_form(judge)
+        require_private(judge)
         require_fewest(fewest_contributors)
     if train is None and model is None and private is not None and not judge.needs_root:
         train = _without_root_data

@@ -22,14 +22,13 @@ from strategies.flower.named_rule import rule_named
 from strategies.flower.nodes import Nodes
 from strategies.flower.runtime import is_simulation
 from strategies.flower.wrapped import Wrapped
-from strategies.private.contributors import FEWEST, require_fewest
+from strategies.private.contributors import FEWEST, require_fewest, require_private
 from strategies.private.judge import PrivateJudge
 from strategies.private.shares import require_hidden
 from strategies.protocol.global_model import GlobalModel
 from strategies.results import RoundResult
 from strategies.round import Server, Transport, play_round
 from strategies.rules.base import require
-from strategies.rules.updates import private_form
 from strategies.sampling import round_size, select_devices
 from strategies.seeding import secret_seed
 
@@ -94,7 +93,7 @@ class RobustStrategy(Strategy):
         )
         judge = Judge(rule, seed or 0, observe)
         if private:
-            private_form(rule)
+            require_private(rule)
             require_fewest(fewest_contributors)
             require(auditor is not None, "private needs an auditor: pass auditor=<node id>")
             require(not observe, "the masks of a private round open for the rule's sum alone")

@@ -33,9 +33,10 @@ from strategies.protocol.admission import LARGEST_SQUARE, check_form
 from strategies.protocol.global_model import GlobalModel
 from strategies.protocol.packets import Packet, RefusedError, digest, prefixed, under
 from strategies.rules import CannotAggregateError, Context, Rule, Verdict
+from strategies.rules.base import decide
 from strategies.rules.composition import options_of
 from strategies.rules.numerics.arithmetic import norms, ratio
-from strategies.rules.updates import MOST_DIRECTIONS, Masked, private_form
+from strategies.rules.updates import MOST_DIRECTIONS, Masked
 from strategies.seeding import generator
 
 STRETCH = 1.25
@@ -73,7 +74,7 @@ class PrivateAuditor:
         model = request.model.to(device)
         root, draws = root_for(model, request.round), generator(seed, "rule", request.round)
         context = Context((), request.round, model.weights, model.layout, draws, root)
-        directions = private_form(rule).directions(context)
+        directions = rule.directions(context)
         kept = {} if kept is None else kept
         if "directions" not in kept:
             kept["directions"] = _in_whole_numbers(directions)
@@ -191,8 +192,9 @@ def _judge(
     """The verdict as it is carried out, with its whole weights and their unit."""
     if not secrets:
         return Verdict.of(torch.zeros(0)), np.zeros(0, np.int64), 0.0
-    verdict = private_form(rule).judge_masked(_masked(measured, secrets, directions), context)
-    verdict.check(len(secrets))
+    verdict, step = decide(rule, _masked(measured, secrets, directions), context)
+    if step is not None:
+        raise RefusedError(f"{rule.name} returns a step, which no private round can take")
     lengths = np.array([secret.length for secret in secrets])
     demands = np.array([max(fewest, secret.fewest) for secret in secrets])
     wanted = (verdict.weights * verdict.scales).cpu().numpy() * lengths

@@ -10,12 +10,9 @@ from torch import Tensor
 from strategies.findings import FINDINGS, Finding
 from strategies.rules.layout import Layout
 from strategies.rules.numerics.arithmetic import median, ratio, weighted_sum
+from strategies.rules.updates import CannotAggregateError, Matrix, Updates
 
 MOST_ITERATIONS = 1_000_000
-
-
-class CannotAggregateError(ValueError):
-    """This round's updates give no step, as when they do not meet the rule's precondition."""
 
 
 @dataclass(frozen=True)
@@ -191,44 +188,97 @@ class Outcome:
     verdict: Verdict
 
 
+Decision = tuple[Verdict, Tensor | None]
+"""A verdict, and the step unless it is the verdict's weighted sum of the updates."""
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a rule needs of a round, and what it can do. The parties ask this, never its class."""
+
+    root: bool = False
+    """Whether it needs root data, and so runs at the auditor."""
+    returns_step: bool = False
+    """Whether the auditor has to send the step back, since it is no weighted mean of updates."""
+    tensor: bool = False
+    """Whether it is written as `judge` or `aggregate`, on one tensor, in place of `weigh`."""
+    reads_in_parts: bool = False
+    """Whether it never asks for all the updates at once, so that they can stay on disk."""
+    runs_privately: bool = False
+    """Whether `weigh` can do with `Masked` updates: lengths, and products with `directions`."""
+    allows_for_noise: bool = False
+    """Whether it expects the noise of differential privacy in honest updates."""
+    knows_attackers: bool = False
+    """True of the oracle alone, whose choice no majority of devices overrules."""
+
+
 class Rule:
     """A defence: `rule(updates)` on an `(n, d)` tensor whose rows are sorted by device id.
 
     Implement `judge` if the step is a weighted mean of rescaled updates, and `aggregate`
-    otherwise. Options are the constructor's arguments. A rule never changes its input.
+    otherwise. A rule that can do without the whole tensor implements `weigh` in their place.
+    Options are the constructor's arguments. A rule never changes its input.
     """
 
     needs_root = False
-    """Such a rule runs at the auditor, and implements `judge`."""
-
-    returns_step = False
-    """A rule at the auditor that implements `aggregate`, so that its step has to travel back."""
+    """Whether it needs root data, in which case it runs at the auditor."""
 
     trainer = "sgd"
     """The local trainer that the rule is usually paired with."""
 
     tracks_devices = False
-    """Whether its memory is by device id."""
+    """Whether its memory is by device id, so that `bucketing` cannot come before it."""
 
-    knows_attackers = False
-    """True of the oracle alone, whose choice no majority of devices overrules."""
+    declared = Needs()
+    """What holds for its `weigh`. Read `needs`, which also allows for a subclass's overrides."""
 
     @property
     def name(self) -> str:
+        """How messages call it. The server's and the auditor's must be the same."""
         return type(self).__name__
 
+    @property
+    def needs(self) -> Needs:
+        """What it needs of a round. An override of `judge` or `aggregate` needs the tensor."""
+        needs = replace(self.declared, root=self.needs_root)
+        steps = self._overrides("aggregate") or self._overrides("__call__")
+        if not (steps or self._overrides("judge")):
+            return needs
+        needs = replace(needs, tensor=True, reads_in_parts=False, runs_privately=False)
+        return replace(needs, returns_step=True) if needs.root and steps else needs
+
+    def _overrides(self, method: str) -> bool:
+        return getattr(type(self), method) is not getattr(Rule, method)
+
     def __call__(self, updates: Tensor, context: Context | None = None) -> Outcome:
+        """The step and the verdict for these updates, after checking their shape and number."""
         require_matrix(updates)
         self.check_count(len(updates))
         return self.aggregate(updates, context or Context())
 
-    def judge(self, updates: Tensor, context: Context) -> Verdict:
+    def weigh(self, updates: Updates, context: Context) -> Decision:
+        """The verdict on updates that may be on disk or masked, and any step of its own."""
         raise NotImplementedError(f"{type(self).__name__} implements neither judge nor aggregate")
 
+    def judge(self, updates: Tensor, context: Context) -> Verdict:
+        """A score and a scale for each update. The step is their weighted mean."""
+        return self.weigh(Matrix(updates), context)[0]
+
     def aggregate(self, updates: Tensor, context: Context) -> Outcome:
-        verdict = self.judge(updates, context)
+        """The `(d,)` step, and the verdict that goes into the log."""
+        if self._overrides("judge"):
+            verdict, step = self.judge(updates, context), None
+        else:
+            verdict, step = self.weigh(Matrix(updates), context)
         verdict.check(len(updates))
-        return Outcome(verdict.combine(updates), verdict)
+        return Outcome(verdict.combine(updates) if step is None else step, verdict)
+
+    def directions(self, context: Context) -> Tensor:
+        """The `(g, d)` vectors whose inner products with masked updates `weigh` will ask for.
+
+        The server sees them, and can rebuild examples from those that come from the root data.
+        """
+        return torch.zeros(0, len(context.require_weights()))
 
     def check_count(self, count: int) -> None:
         """Raise `CannotAggregateError` if `count` updates are too few."""
@@ -237,10 +287,25 @@ class Rule:
         """Raise `ValueError` if the rule does not fit this model."""
 
     def state_dict(self) -> dict[str, Tensor]:
+        """What it remembers across rounds, as named tensors."""
         return {}
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         """Restore what `state_dict` gave. An empty state is that of a new rule."""
+
+
+def decide(rule: Rule, updates: Updates, context: Context) -> Decision:
+    """Run a rule of any form. This is the one way in which the server and the auditor do so."""
+    rule.check_count(len(updates))
+    if not (needs := rule.needs).tensor:
+        verdict, step = rule.weigh(updates, context)
+    elif needs.root and not needs.returns_step:  # the server sums the updates that it holds
+        verdict, step = rule.judge(updates.matrix(), context), None
+    else:
+        outcome = rule(updates.matrix(), context)
+        verdict, step = outcome.verdict, outcome.step
+    verdict.check(len(updates))
+    return verdict, step
 
 
 @dataclass

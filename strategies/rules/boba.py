@@ -20,7 +20,6 @@ class BOBA(Tolerant):
     p_min: float = -0.5
 
     needs_root = True
-    returns_step = True
 
     def aggregate(self, updates: Tensor, context: Context) -> Outcome:
         count, keep = len(updates), len(updates) - self.f

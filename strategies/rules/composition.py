@@ -8,21 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from strategies.rules.base import Context, Outcome, Rule, Verdict, require
+from strategies.rules.base import Context, Decision, Rule, Verdict, decide, require
 from strategies.rules.layout import Layout
 from strategies.rules.numerics.arithmetic import ratio, weighted_sum
 from strategies.rules.steps import Step
-from strategies.rules.updates import Decision, Updates, UpdatesRule, decide
+from strategies.rules.updates import Matrix, Updates
 
 
 class Around(Rule):
-    """It runs where the rule inside does, and has that rule's memory."""
+    """A rule that wraps another. It needs what the rule inside does, and has its memory."""
 
     def __init__(self, rule: Rule) -> None:
-        self.inner = rule
+        self.inner, self.declared = rule, replace(rule.needs, tensor=False)
         self.needs_root, self.trainer = rule.needs_root, rule.trainer
-        self.tracks_devices, self.returns_step = rule.tracks_devices, rule.returns_step
-        self.knows_attackers = rule.knows_attackers
+        self.tracks_devices = rule.tracks_devices
 
     def check_layout(self, layout: Layout) -> None:
         self.inner.check_layout(layout)
@@ -34,7 +33,7 @@ class Around(Rule):
         self.inner.load_state_dict(state)
 
 
-class FollowingCount(Around, UpdatesRule):
+class FollowingCount(Around):
     """A rule whose f is chosen anew for the number of updates that a round has admitted."""
 
     def __init__(self, make: Callable[..., Rule], f_for: Callable[[int], int], count: int) -> None:
@@ -55,9 +54,16 @@ class FollowingCount(Around, UpdatesRule):
         self.check_count(len(updates))
         return decide(self.inner, updates, context)
 
+    def directions(self, context: Context) -> Tensor:
+        return self.inner.directions(context)
+
 
 class Composed(Around):
-    """The rule judges the mixtures, and its verdict is traced back to the devices."""
+    """A step, then a rule. The rule judges the mixtures, and its verdict is traced back to devices.
+
+    Its reasons and findings stay only where the step rescales each update alone, since a mixture
+    says too little about any one of its devices.
+    """
 
     def __init__(self, step: Step, rule: Rule) -> None:
         require(
@@ -66,6 +72,7 @@ class Composed(Around):
         )
         super().__init__(rule)
         self.step = step
+        self.declared = replace(self.declared, reads_in_parts=False, runs_privately=False)
 
     @property
     def name(self) -> str:
@@ -74,21 +81,19 @@ class Composed(Around):
     def check_count(self, count: int) -> None:
         self.inner.check_count(self.step.count_after(count))
 
-    def judge(self, updates: Tensor, context: Context) -> Verdict:
-        return self.aggregate(updates, context).verdict
-
-    def aggregate(self, updates: Tensor, context: Context) -> Outcome:
-        mixing = self.step.mixing(updates, context)
-        mixed = torch.stack([weighted_sum(row, updates) for row in mixing])
-        inner = self.inner(
-            mixed, context if self.step.keeps_devices else replace(context, devices=())
+    def weigh(self, updates: Updates, context: Context) -> Decision:
+        mixing = self.step.mixing(matrix := updates.matrix(), context)
+        mixed = Matrix(torch.stack([weighted_sum(row, matrix) for row in mixing]))
+        inner, step = decide(
+            self.inner, mixed, context if self.step.keeps_devices else replace(context, devices=())
         )
-        weights = inner.verdict.weights.to(mixing) @ ratio(mixing, mixing.sum(dim=1, keepdim=True))
-        pull = (inner.verdict.weights * inner.verdict.scales).to(mixing) @ mixing
-        return Outcome(
-            inner.step,
-            Verdict.of(weights, ratio(pull, weights), "in no mixture that the rule kept"),
-        )
+        weights = inner.weights.to(mixing) @ ratio(mixing, mixing.sum(dim=1, keepdim=True))
+        pull = (inner.weights * inner.scales).to(mixing) @ mixing
+        traced = Verdict.of(weights, ratio(pull, weights), "in no mixture that the rule kept")
+        if self.step.mixes:
+            return traced, step
+        reasons = [own or other for own, other in zip(inner.reasons, traced.reasons, strict=True)]
+        return replace(traced, reasons=reasons, findings=inner.findings), step
 
 
 def chain(steps: Sequence[Callable[..., Step]], rule: Callable[..., Rule]) -> Callable[..., Rule]:

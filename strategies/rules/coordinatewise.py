@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import torch
 
-from strategies.rules.base import Context, Tolerant, Verdict
+from strategies.rules.base import Context, Decision, Needs, Rule, Tolerant, Verdict
 from strategies.rules.numerics import kernels
-from strategies.rules.updates import Decision, Updates, UpdatesRule
+from strategies.rules.updates import Updates
 
 _SAMPLED_COORDINATES = 2048
 NEVER_USED = "none of its sampled coordinates was used"
@@ -29,16 +29,20 @@ def mean_of_ranks(updates: Updates, trimmed: int) -> Decision:
     return Verdict.of(shares, refusal=NEVER_USED), torch.cat(means) if means[1:] else means[0]
 
 
-class Median(UpdatesRule):
+class Median(Rule):
     """Each coordinate's median."""
+
+    declared = Needs(reads_in_parts=True)
 
     def weigh(self, updates: Updates, context: Context) -> Decision:
         return mean_of_ranks(updates, (len(updates) - 1) // 2)
 
 
 @dataclass
-class TrimmedMean(Tolerant, UpdatesRule):
+class TrimmedMean(Tolerant):
     """Each coordinate's mean, less its f smallest and f largest values."""
+
+    declared = Needs(reads_in_parts=True)
 
     def fewest_updates(self) -> tuple[int, str]:
         return 2 * self.f + 1, "2f + 1"

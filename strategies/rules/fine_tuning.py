@@ -23,7 +23,6 @@ class ClippedFineTuning(Rule):
     clip: float = 1.0
 
     needs_root = True
-    returns_step = True
 
     def __post_init__(self) -> None:
         require(self.every >= 1, "every must be at least 1")

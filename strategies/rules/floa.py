@@ -9,11 +9,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from strategies.rules.base import Context, Verdict, require, require_matrix
+from strategies.rules.base import Context, Decision, Needs, Rule, Verdict, require, require_matrix
 from strategies.rules.numerics import kernels
 from strategies.rules.numerics.arithmetic import dots, norm, ratio
 from strategies.rules.numerics.kernels.importance import EPSILON, importance
-from strategies.rules.updates import Decision, Updates, UpdatesRule
+from strategies.rules.updates import Updates
 
 _REFUSAL = "its critical parameters do not point along the root update"
 
@@ -92,13 +92,14 @@ def _check_kappa(kappa: float) -> None:
 
 
 @dataclass
-class FLOA(UpdatesRule):
+class FLOA(Rule):
     """Trust each update by the cosine of its critical parameters with the root update."""
 
     kappa: float = 0.3
 
     needs_root = True
     trainer = "fl-oa"
+    declared = Needs(reads_in_parts=True)
 
     def __post_init__(self) -> None:
         _check_kappa(self.kappa)

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from strategies.rules.base import Context, Verdict, usual_length
+from strategies.rules.base import Context, Decision, Needs, Rule, Verdict, usual_length
 from strategies.rules.numerics.arithmetic import norm, ratio
-from strategies.rules.updates import Decision, Masked, Updates, UpdatesRule
+from strategies.rules.updates import Updates
 
 _REFUSAL = "does not point along the root update"
 
@@ -18,10 +18,11 @@ def audit(updates: Updates, root_update: Tensor) -> Verdict:
     return Verdict.of(trust, ratio(root_length, lengths), _REFUSAL)
 
 
-class FLTrust(UpdatesRule):
+class FLTrust(Rule):
     """Trust each update by its cosine with the root update, and rescale it to that norm."""
 
     needs_root = True
+    declared = Needs(reads_in_parts=True, runs_privately=True, allows_for_noise=True)
 
     def weigh(self, updates: Updates, context: Context) -> Decision:
         verdict = audit(updates, context.require_root().update())
@@ -32,6 +33,3 @@ class FLTrust(UpdatesRule):
 
     def directions(self, context: Context) -> Tensor:
         return context.require_root().update()[None]
-
-    def judge_masked(self, updates: Masked, context: Context) -> Verdict:
-        return self.weigh(updates, context)[0]

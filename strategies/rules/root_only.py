@@ -9,7 +9,6 @@ class RootOnly(Rule):
     """Train on the root data alone, and ignore the devices."""
 
     needs_root = True
-    returns_step = True
 
     def aggregate(self, updates: Tensor, context: Context) -> Outcome:
         verdict = Verdict.of(updates.new_zeros(len(updates)), refusal="only the root data is used")

@@ -13,6 +13,11 @@ from strategies.rules.numerics.geometry import squared_distances
 
 
 class Step:
+    """What comes before a rule, as in "nnm+median": a linear map of the updates."""
+
+    mixes: ClassVar[bool] = True
+    """Whether a row of the result can hold several devices' updates."""
+
     keeps_devices: ClassVar[bool] = True
     """Whether row k of the result still stands for device k."""
 
@@ -51,6 +56,8 @@ class NearestNeighbourMixing(_TolerantStep):
 @dataclass
 class AdaptiveRobustClipping(_TolerantStep):
     """Clip the ⌊2(f/n)(n − f)⌋ longest updates to the next one's norm (Allouah et al., 2025)."""
+
+    mixes = False
 
     def mixing(self, updates: Tensor, context: Context) -> Tensor:
         lengths, count = norms(updates), len(updates)

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from strategies.rules.base import (
     Context,
+    Decision,
+    Needs,
     References,
     Rehearsal,
     Rehearsing,
@@ -28,7 +30,7 @@ from strategies.rules.cone.view import View
 from strategies.rules.cone.weighing import limited, typical, weigh
 from strategies.rules.memory import Remembering
 from strategies.rules.numerics.arithmetic import clipping_factors
-from strategies.rules.updates import MOST_DIRECTIONS, Masked
+from strategies.rules.updates import MOST_DIRECTIONS, Masked, Updates
 
 _FIRST_PRETENDERS, _PRETENDERS, _PRETENDERS_KEPT = 24, 4, 96
 _PROBES = 3
@@ -47,19 +49,28 @@ class ConeAudit(Remembering):
     clip: bool = True
 
     needs_root = True
+    declared = Needs(runs_privately=True, allows_for_noise=True)
 
     def __post_init__(self) -> None:
         require(0 <= (self.bar or 0) < 1, "bar must be at least 0 and below 1")
         require(self.groups >= 1, "groups must be at least 1")
         require_iterations("fit-steps", self.fit_steps, fewest=0)
 
-    def judge(self, updates: Tensor, context: Context) -> Verdict:
-        if context.noisy_lengths():
-            return self.judge_masked(as_masked(updates, self.directions(context)), context)
-        references, rehearsal = self._train(context)
-        pretenders = [rehearsal.updates] if rehearsal else []
-        view = View.of(references, context.layout, updates, *pretenders)
-        return self._judge(view, rehearsal, context.device_ids(updates), context)
+    def weigh(self, updates: Updates, context: Context) -> Decision:
+        (references, rehearsal), noisy = self._train(context), context.noisy_lengths()
+        pretenders = rehearsal.updates if rehearsal else references.updates[:0]
+        if noisy and not isinstance(updates, Masked):
+            updates = as_masked(updates.matrix(), self.directions(context))
+        if isinstance(updates, Masked):
+            view = projected_view(references, context.layout, updates, pretenders, noisy)
+        else:
+            rows = torch.cat([references.updates, updates.matrix(), pretenders])
+            view = View.of(references, context.layout, rows)
+        most = None
+        if noisy:
+            lengths = updates.lengths().cpu()
+            most = clipping_factors(lengths, _NOISY_CLIP * usual_length(lengths, noisy))
+        return self._judge(view, rehearsal, context.device_ids(updates), context, most), None
 
     def directions(self, context: Context) -> Tensor:
         references, rehearsal = self._train(context)
@@ -72,16 +83,6 @@ class ConeAudit(Remembering):
         if room > 0 and not context.noisy_lengths():  # noise has no balance
             found.append(probes(references.updates, context.layout, room, context.generator))
         return torch.cat(found)
-
-    def judge_masked(self, updates: Masked, context: Context) -> Verdict:
-        (references, rehearsal), noisy = self._train(context), context.noisy_lengths()
-        pretenders = rehearsal.updates if rehearsal else references.updates[:0]
-        view = projected_view(references, context.layout, updates, pretenders, noisy and noisy[1])
-        lengths = updates.claimed_lengths
-        most = (
-            clipping_factors(lengths, _NOISY_CLIP * usual_length(lengths, noisy)) if noisy else None
-        )
-        return self._judge(view, rehearsal, context.device_ids(updates), context, most)
 
     def _train(self, context: Context) -> tuple[References, Rehearsal | None]:
         root, rehearsal = context.require_root(), None
@@ -96,7 +97,7 @@ class ConeAudit(Remembering):
         rehearsal: Rehearsal | None,
         devices: Sequence[int],
         context: Context,
-        largest_scales: Tensor | None = None,
+        largest_scales: Tensor | None,
     ) -> Verdict:
         if not self.history:
             self.load_state_dict({k: v for k, v in self.memory.items() if k == "pretenders"})

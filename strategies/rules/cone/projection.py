@@ -26,11 +26,11 @@ def projected_view(
     layout: Layout | None,
     updates: Masked,
     pretenders: Tensor,
-    noisiest: float | None,
+    noisy: tuple[float, float] | None,
 ) -> View:
     """Pretend devices are seen in the same way, so that they stay a fair measure.
 
-    `noisiest` is the longest that an honest update with noise is, if devices add any.
+    `noisy` has the least and the most length of an honest update, if devices add noise.
     """
     count, directions = len(updates), updates.directions
     pretended = as_masked(pretenders, directions)
@@ -39,14 +39,14 @@ def projected_view(
     rows = directions.new_empty(g + len(products), directions.shape[1])
     rows[:g] = references.updates
     torch.matmul(_coefficients(products, directions), directions, out=rows[g:])
-    view = View.of_rows(references, layout, rows)
+    view = View.of(references, layout, rows)
     cosines = view.cosines.clone()
     cosines[:count, :count] = pairwise_cosines(gram(updates.sketches.float()).cpu())
     view = replace(view, cosines=cosines, is_projected=True)
     lengths = torch.cat([updates.claimed_lengths, pretended.claimed_lengths]).max(view.lengths)
-    if noisiest is not None:
+    if noisy:
         # The rest of an update is nearly all noise, of which little falls in the span.
-        blur = lengths.clamp(max=noisiest) * (len(directions) / updates.shape[1]) ** 0.5
+        blur = lengths.clamp(max=noisy[1]) * (len(directions) / updates.shape[1]) ** 0.5
         blur[count:] = 0
         return replace(view, blur=blur)
     inside = ratio(view.lengths, lengths)

@@ -43,12 +43,8 @@ class View:
     """Then `updates` has only their parts in the span of the directions that were asked about."""
 
     @classmethod
-    def of(cls, references: References, layout: Layout | None, *parts: Tensor) -> "View":
-        return cls.of_rows(references, layout, torch.cat([references.updates, *parts]))
-
-    @classmethod
-    def of_rows(cls, references: References, layout: Layout | None, rows: Tensor) -> "View":
-        """`rows` begins with the references."""
+    def of(cls, references: References, layout: Layout | None, rows: Tensor) -> "View":
+        """Measure the rows that follow the references' own updates in `rows`."""
         g = len(references.updates)
         products = (gram(rows) if len(rows) < _MANY else close_products(rows, g, _COPY)).cpu()
         require(bool(products.isfinite().all()), "training on the root data gave NaN or infinity")

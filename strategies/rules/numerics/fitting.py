@@ -19,7 +19,10 @@ def loss_slopes(
 
 
 class Adam:
-    """For a vector of a few numbers, where `torch.optim` would cost seconds to import."""
+    """Adam (Kingma and Ba, 2015) with its usual constants, for a vector of a few numbers.
+
+    `torch.optim.Adam` takes seconds to import its compiler, and rounds in another order.
+    """
 
     def __init__(self, rate: float) -> None:
         self._rate, self._steps = rate, 0
