@@ -134,7 +134,7 @@ def test_workbooks_parquet_and_gzip(tmp_path):
         (CLEAN.replace("north", "nörth").encode("cp1252"), {}, "save the file as UTF-8"),
         ("\n", {}, "empty"),
         ("speed,state\n", {}, "no rows"),
-        ("id,state\n" + "".join(f"x{k},{k % 2}\n" for k in range(99)), {}, "ids: 'id'"),
+        ("id,state\n" + "".join(f"x{k},{k % 2}\n" for k in range(99)), {}, "text: 'id'"),
         ("speed,state\n" + "".join(f"1,{k}\n" for k in range(99)), {}, "set objective"),
     ],
     ids=range(21),

@@ -16,8 +16,6 @@ from floa_app.errors import InputError, blame, unknown
 from floa_app.settings.benchmarks import BENCHMARKS, TABLE_BENCHMARKS, canonical_name
 from floa_app.settings.model import Settings
 
-TABLE_PRESETS = TABLE_BENCHMARKS
-
 
 def is_table(dataset: str) -> bool:
     name = canonical_name(dataset)

@@ -62,6 +62,7 @@ class Block:
         text, stored = _end_to_end(frame)
         self.stored = stored
         """What a workbook or a Parquet file holds as numbers, which leave no doubt."""
+        self._frame, self._written = frame, text
         self.simple = text.str.fullmatch(numbers.SIMPLE).to_numpy()
         codes, written = pd.factorize(text[~self.simple])
         tidied = pd.Series([tidy(own).replace("−", "-") for own in written.tolist()], dtype=str)
@@ -97,6 +98,18 @@ class Block:
             self._matches[pattern] = np.append(self.words.str.fullmatch(pattern), False)
         return np.take(self._matches[pattern], self.codes[span])
 
+    def written(self, name: str, span: slice) -> np.ndarray:
+        """As the file spells it."""
+        if self.stored is not None:
+            return np.asarray(self._frame[name].astype(str).to_numpy(object, na_value=""))
+        codes, distinct = self._spellings
+        return np.take(distinct, codes[span])
+
+    @cached_property
+    def _spellings(self) -> tuple[np.ndarray, np.ndarray]:
+        codes, distinct = pd.factorize(self._written)
+        return codes, distinct.to_numpy(object)
+
     @cached_property
     def word_array(self) -> np.ndarray:
         """`words` as Python's strings, and last an empty one for the cells that have none."""
@@ -109,8 +122,7 @@ class Block:
             bare += np.count_nonzero(~np.isnan(self.stored[span]))
         if bare == self.rows:
             return Census(self.rows, self.rows, self.rows)
-        looks, units = self._looks
-        codes = self.codes[span][~simple]
+        (looks, units), codes = self._looks, self.codes[span][~simple]
         *counts, dated, with_unit = map(int, looks[codes].sum(axis=0))
         filled, number_like, without_unit = (int(bare) + count for count in counts)
         found = Counter(sorted(filter(None, units[codes])) if with_unit else ())

@@ -54,10 +54,8 @@ class Cells:
 
     def written(self, name: str) -> np.ndarray:
         """As the file spells it."""
-        cells = self.table.frame[name]
-        if pd.api.types.infer_dtype(cells, skipna=False) != "string":
-            cells = cells.astype(str)
-        return np.asarray(cells.to_numpy(object, na_value=""))
+        block, span = self._places[name]
+        return block.written(name, span)
 
     def stores_numbers(self, name: str) -> bool:
         return self._places[name][0].stored is not None
@@ -113,7 +111,7 @@ class Cells:
     def _spelt(self, name: str) -> np.ndarray:
         block, span = self._places[name]
         missing = set(MISSING).difference(self.conventions.not_missing)
-        codes, present = pd.factorize(block.codes[span])
+        present, codes = np.unique(block.codes[span], return_inverse=True)
         words = ["" if own in missing else own.rstrip(".") for own in block.word_array[present]]
         spelt, values = np.array(words, object)[codes], self.values(name)
         if (are_numbers := ~np.isnan(values)).any():

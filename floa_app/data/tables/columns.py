@@ -1,6 +1,7 @@
 """How one column becomes a model's inputs or targets. It is saved with the model."""
 
 from collections.abc import Sequence
+from itertools import repeat
 
 import numpy as np
 import pandas as pd
@@ -64,9 +65,9 @@ class Column(BaseModel):
 
     def codes(self, cells: Cells) -> np.ndarray:
         """Each row's category, and -1 for one that training lacks."""
-        codes, found = pd.factorize(cells.categories(self.name, bool(self.as_written)))
+        found = cells.categories(self.name, bool(self.as_written)).tolist()
         positions = {category: k for k, category in enumerate(self.categories or ())}
-        return np.take([positions.get(category, -1) for category in found], codes)
+        return np.fromiter(map(positions.get, found, repeat(-1)), int, len(found))
 
     def all_waves(self, days: np.ndarray) -> list[np.ndarray]:
         phases = [2 * np.pi * (days / period % 1) for period in self.cycles or ()]

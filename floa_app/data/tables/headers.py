@@ -14,7 +14,7 @@ Rows = Sequence[Sequence[object]]
 
 
 def tidy(name: object) -> str:
-    return "" if pd.isna(name) else folded(str(name))
+    return "" if not isinstance(name, str) and pd.isna(name) else folded(str(name))
 
 
 @dataclass(frozen=True)
@@ -32,11 +32,14 @@ class Header:
 
     def row_in(self, rows: Rows) -> int | None:
         """The first that names one label, or the one that names most of other columns."""
-        named = [{tidy(cell) for cell in row} - {""} for row in rows]
-        found = [len(own & set(self.names)) * (len(own) >= self.fewest) for own in named]
-        if not any(found):
-            return None
-        return found.index(next(filter(None, found)) if self.kind != "column" else max(found))
+        wanted, best, most = set(self.names), None, 0
+        for position, row in enumerate(rows):
+            named = {tidy(cell) for cell in row} - {""}
+            if len(named) >= self.fewest and len(named & wanted) > most:
+                best, most = position, len(named & wanted)
+                if self.kind != "column" or most == len(wanted):
+                    break
+        return best
 
     def absent(self, rows: Rows) -> InputError:
         tidied = [[tidy(cell) for cell in row] for row in rows]

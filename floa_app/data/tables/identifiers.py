@@ -56,16 +56,17 @@ class Outcomes:
 
     def differences(self, keys: np.ndarray) -> "Differences":
         """`keys` has a number for each row, or NaN."""
-        shuffled = keys[self._shuffled]
-        most = np.sort(keys)[:_SAMPLED_ROWS][-1]
-        rows = self._shuffled[shuffled <= (np.inf if np.isnan(most) else most)]
-        in_order = rows[np.argsort(keys[rows], kind="stable")]
-        same, steps = np.diff(keys[in_order]) == 0, self._steps(in_order)
-        return Differences(steps[same], steps[~same], float(self._steps(rows).mean()))
+        is_long = len(keys) > _SAMPLED_ROWS
+        highest = np.nanquantile(keys, _SAMPLED_ROWS / len(keys)) if is_long else np.inf
+        rows = self._shuffled[(keys <= highest)[self._shuffled]]
+        in_order = rows[keys[rows].argsort(kind="stable")]
+        same, steps = keys[in_order[1:]] == keys[in_order[:-1]], self._steps(in_order)
+        overall = float(self._steps(rows).sum()) / max(1, len(steps))
+        return Differences(steps[same], steps[~same], overall)
 
     def _steps(self, rows: np.ndarray) -> np.ndarray:
-        steps = np.abs(np.diff(self.values[rows]))
-        return np.asarray(steps > 0 if self.are_classes else steps)
+        later, earlier = self.values[rows[1:]], self.values[rows[:-1]]
+        return np.asarray(later != earlier if self.are_classes else np.abs(later - earlier))
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,10 @@ class Differences:
     @property
     def ignore_the_order(self) -> bool:
         """Whether the next value says nothing about the label, as it would of a measurement."""
-        return bool(self.between.mean() >= max(0.6 * self.overall, 2 * self.within.mean()))
+        return bool(
+            len(self.between)
+            and self.between.mean() >= max(0.6 * self.overall, 2 * self.within.mean())
+        )
 
 
 def evidence_in_title(title: Title, distinct: int) -> Evidence:
@@ -96,6 +100,13 @@ def evidence_in_title(title: Title, distinct: int) -> Evidence:
         return Evidence.PART_OF_A_NAME
     fewest = _FEW if title.names_people else _SOME if title.may_name_people else np.inf
     return Evidence.NAME if distinct >= fewest else Evidence.NONE
+
+
+def may_be_people(texts: np.ndarray, title: Title) -> bool:
+    """A quick look, which spares most columns of categories a closer one."""
+    distinct = set(texts.tolist())
+    has_title = evidence_in_title(title, len(distinct))
+    return bool(has_title) or len(distinct) >= _SOME or any("@" in own for own in distinct)
 
 
 def evidence_in_texts(texts: np.ndarray, title: Title, outcomes: Outcomes | None) -> Evidence:
@@ -125,11 +136,13 @@ def evidence_in_texts(texts: np.ndarray, title: Title, outcomes: Outcomes | None
 def evidence_in_numbers(values: np.ndarray, title: Title, outcomes: Outcomes | None) -> Evidence:
     """`values` are whole numbers or NaN. Those that never repeat may be row numbers instead."""
     filled = values[~np.isnan(values)]
-    distinct, counts = np.unique(filled, return_counts=True)
+    in_order = np.sort(filled)
+    (ends,) = np.concatenate([[True], in_order[1:] != in_order[:-1], [True]]).nonzero()
+    distinct, counts = in_order[ends[:-1]], ends[1:] - ends[:-1]
     if found := evidence_in_title(title, len(distinct)):
         return found
-    fewest = _SOME if title.is_numbering else _MANY
-    if title.is_a_property or not _are_spread_thin(counts, fewest) or counts.mean() < 1.5:
+    fewest, repeat = _SOME if title.is_numbering else _MANY, len(filled) >= 1.5 * len(distinct)
+    if title.is_a_property or not repeat or not _are_spread_thin(counts, fewest):
         return Evidence.NONE
     if outcomes and (differences := outcomes.differences(values)).follow_the_value():
         if differences.ignore_the_order or title.is_numbering:

@@ -47,8 +47,7 @@ def _fitted(sources: Sources) -> Data:
         encoding = Pruning(stack, division.kept, division.groups).of(encoding)
     if not encoding.features:
         causes = [own for own in stack.warnings if own.startswith("Left out")]
-        hint = ["For a column of free text, set text-column."] if screened.people else []
-        raise InputError(" ".join(["no column is left to predict from.", *causes, *hint]))
+        raise InputError(" ".join(["no column is left to predict from.", *causes]))
     return _encoded(sources, stack, encoding, division)
 
 

@@ -39,9 +39,9 @@ def numbers_the_rows(values: np.ndarray, title: Title, sites: np.ndarray | None 
 
 def _count_along(steps: np.ndarray) -> bool:
     """Whether they go one way at an even pace. A sorted measurement slows where it is dense."""
-    onward = max(steps[steps > 0], -steps[steps < 0], key=len)
-    if len(onward) < _IN_ORDER * len(steps):
+    if max(np.count_nonzero(steps > 0), np.count_nonzero(steps < 0)) < _IN_ORDER * len(steps):
         return False
+    onward = max(steps[steps > 0], -steps[steps < 0], key=len)
     paces = [np.median(quarter) for quarter in np.array_split(onward, 4)]
     return bool(max(paces) <= _UNEVEN * min(paces))
 

@@ -15,6 +15,7 @@ from floa_app.data.tables.identifiers import (
     evidence_in_numbers,
     evidence_in_texts,
     evidence_in_title,
+    may_be_people,
 )
 from floa_app.data.tables.row_numbers import numbers_the_rows
 from floa_app.data.tables.stack import Stack
@@ -37,12 +38,12 @@ class Screened:
         return {*self.people, *self.row_numbers}
 
     def notes(self) -> list[str]:
-        reasons = {"names or ids": self.people, "row numbers": self.row_numbers}
-        return [
-            f"Left out as {reason}: {listed(names)}. List a real input in keep-columns."
-            for reason, names in reasons.items()
-            if names
-        ]
+        keep = "List a real input in keep-columns"
+        notes = (
+            ("names, ids or free text", self.people, f"{keep}, or free text in text-column"),
+            ("row numbers", self.row_numbers, keep),
+        )
+        return [f"Left out as {why}: {listed(names)}. {way}." for why, names, way in notes if names]
 
 
 @dataclass
@@ -53,6 +54,8 @@ class Screening:
     sites: np.ndarray | None
     """Each row's, if the data has sites."""
     _whole: list[str] = field(default_factory=list)
+    """The columns of whole numbers, as `_evidence` comes upon them."""
+    _titles: dict[str, Title] = field(default_factory=dict)
 
     def of(self, candidates: Sequence[str]) -> Screened:
         found = {name: self._evidence(name) for name in candidates if name not in self._asked}
@@ -81,7 +84,7 @@ class Screening:
         return kept.union(self.stack.columns_in(self.settings.categorical_columns))
 
     def _evidence(self, name: str) -> Evidence:
-        census = self.stack.census(name)
+        census, title = self.stack.census(name), self._title(name)
         if census.is_numeric:
             values = self.stack.values(name)
             filled = values[~np.isnan(values)]
@@ -89,11 +92,13 @@ class Screening:
                 if not len(filled) or (filled != filled.round()).any():
                     return Evidence.NONE
                 self._whole += [name] if np.abs(filled).max() < _LARGEST_EXACT else []
-                return evidence_in_numbers(values, self._title(name), self.outcomes)
+                return evidence_in_numbers(values, title, self.outcomes)
         has_one_unit = 2 * census.units[census.unit] > census.filled
         if census.is_numeric or census.has_dates or has_one_unit:
-            return evidence_in_title(self._title(name), self._distinct(name))
-        return evidence_in_texts(keys_of(self.stack, [name]), self._title(name), self.outcomes)
+            return evidence_in_title(title, self._distinct(name))
+        if not may_be_people(self.stack.categories(name), title):
+            return Evidence.NONE
+        return evidence_in_texts(keys_of(self.stack, [name]), title, self.outcomes)
 
     def _grouping(self, people: dict[str, Evidence]) -> list[str]:
         """Of the surest columns the one that joins most rows, or all the parts of a name."""
@@ -135,7 +140,9 @@ class Screening:
         return len(set(self.stack.categories(name)) - {""})
 
     def _title(self, name: str) -> Title:
-        return Title.of(self.stack.title(name))
+        if name not in self._titles:
+            self._titles[name] = Title.of(self.stack.title(name))
+        return self._titles[name]
 
 
 def outcomes_of(stack: Stack, label: str, classes: np.ndarray | None) -> Outcomes:

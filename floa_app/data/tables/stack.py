@@ -1,11 +1,11 @@
 """The rows of several files, one below the other. Each file keeps its own way of writing."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
-import pandas as pd
 
 from floa_app.data.names import names_in
 from floa_app.data.tables.blocks import Census
@@ -55,9 +55,8 @@ class Stack:
     ) -> dict[str, str]:
         """For each category in these rows, how the files spell it most often."""
         written, found = self.joined(lambda part: part.written(name))[rows], categories[rows]
-        pairs = pd.factorize(written)[0] * len(found) + pd.factorize(found)[0]
-        _, firsts, counts = np.unique(pairs, return_index=True, return_counts=True)
-        return {found[row]: written[row].strip() for row in firsts[np.lexsort((-firsts, counts))]}
+        pairs = Counter(zip(found.tolist(), written.tolist(), strict=True)).most_common()
+        return {category: text.strip() for (category, text), _ in reversed(pairs)}
 
     def fault(self, where: np.ndarray, name: str, problem: str) -> str:
         """Names the file and the row of the first of these cells."""

@@ -33,7 +33,7 @@ _PROPERTIES = """
     category class type kind group segment occupation job profession title industry sector
     product item sku brand make model species breed variety genre team
 """
-_PROPERTY = re.compile(rf"\b(?:{'|'.join(_PROPERTIES.split())})s?\b")
+_PROPERTY_WORDS = frozenset(word + end for word in _PROPERTIES.split() for end in ("", "s"))
 
 
 @dataclass(frozen=True)
@@ -66,4 +66,4 @@ class Title:
     @property
     def is_a_property(self) -> bool:
         """A measurement or a category, whose values alone may look like ids."""
-        return bool(_PROPERTY.search(self.words))
+        return not _PROPERTY_WORDS.isdisjoint(self.words.split())
