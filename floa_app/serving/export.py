@@ -1,6 +1,7 @@
 """`floa export`: a run's model with its preprocessing, for plain PyTorch or for ONNX."""
 
 import json
+from io import BytesIO
 from pathlib import Path
 
 import torch
@@ -12,19 +13,29 @@ from floa_app.serving.saved import SavedModel
 
 
 def export(run: Path, file: Path) -> None:
-    if file.exists():
+    if file.exists() and (not file.is_file() or file.stat().st_size):
         raise InputError(f"{file} already exists")
     model = SavedModel.open(run)
     if "backbone" in model.about["preprocessing"]:
         raise InputError("a pretrained model is not exported; use `floa predict`, or its adapter/")
     with blame(f"cannot export {run}"):
-        if file.suffix.lower() == ".onnx":
-            from floa_app.serving.onnx_graph import as_onnx  # slow to import
+        content = _as_onnx(model) if file.suffix.lower() == ".onnx" else _as_program(model)
+        with replacing(file, durable=True) as temporary:
+            temporary.write_bytes(content)
 
-            with replacing(file) as temporary:
-                temporary.write_bytes(as_onnx(model).SerializeToString())
-            return
-        whole, example = on_raw_inputs(model.network.module, model.about)
-        shapes = ({0: torch.export.Dim.AUTO},)
-        program = torch.export.export(whole.eval(), (example,), dynamic_shapes=shapes)
-        torch.export.save(program, file, extra_files={"about.json": json.dumps(model.about)})
+
+def _as_onnx(model: SavedModel) -> bytes:
+    from floa_app.serving.onnx_graph import as_onnx  # slow to import
+
+    return bytes(as_onnx(model).SerializeToString())
+
+
+def _as_program(model: SavedModel) -> bytes:
+    """Made in memory, since PyTorch's writer aborts the process when a write fails."""
+    whole, example = on_raw_inputs(model.network.module, model.about)
+    shapes = ({0: torch.export.Dim.AUTO},)
+    program = torch.export.export(whole.eval(), (example,), dynamic_shapes=shapes)
+    torch.export.save(
+        program, content := BytesIO(), extra_files={"about.json": json.dumps(model.about)}
+    )
+    return content.getvalue()
