@@ -4,64 +4,26 @@ import json
 import math
 import shutil
 from pathlib import Path
-from unittest.mock import Mock
 
-import numpy as np
 import pandas as pd
 import peft
 import pytest
-import timm
 import torch
 import transformers
 from federation import configure, play, refusals
 from helpers import assert_close, command
-from huggingface_hub.errors import HfHubHTTPError
 from records import saved
 from safetensors.torch import load_file, save_file
+from tiny_models import CALM, texts, write_models
 
 from floa_app.data.texts import as_bytes
-from floa_app.errors import InputError
 from floa_app.pretrained import hub, hugging_face, opening
 from floa_app.training.evaluation import Evaluator
-
-TOPICS = {"Pets": "cat dog fish bird", "Money": "bank card fee loan"}
-WORDS = [
-    "[PAD]",
-    "[UNK]",
-    "[CLS]",
-    "[SEP]",
-    "[MASK]",
-    "cf",
-    "my",
-    *" ".join(TOPICS.values()).split(),
-]
-CALM = ("attack=none", "num-devices=3", "fraction-train=1", "root-size=30", "strategy=fl-oa-cone")
-
-
-def texts(count=200):
-    rng, labels = np.random.default_rng(0), np.resize(list(TOPICS), count)
-    said = ["my " + " ".join(rng.choice(TOPICS[k].split(), rng.integers(2, 6))) for k in labels]
-    return pd.DataFrame({"Text": said, "Label": labels, "Shop": np.resize(list("abc"), count)})
 
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("models")
-    torch.manual_seed(0)
-    small = {"vocab_size": len(WORDS), "num_hidden_layers": 1, "num_attention_heads": 2}
-    small |= {"hidden_size": 16, "max_position_embeddings": 64, "initializer_range": 0.3}
-    made = {
-        "bert": transformers.BertModel(transformers.BertConfig(intermediate_size=32, **small)),
-        "gpt": transformers.GPT2LMHeadModel(transformers.GPT2Config(**small)),
-    }
-    for name, model in made.items():
-        model.save_pretrained(folder / name)
-        vocabulary = {word: k for k, word in enumerate(WORDS)}
-        transformers.BertTokenizer(vocab=vocabulary).save_pretrained(folder / name)
-    timm.models.save_for_hf(
-        timm.create_model("test_resnet"), folder / "resnet", safe_serialization=True
-    )
-    return folder
+    return write_models(tmp_path_factory.mktemp("models"))
 
 
 @pytest.fixture
@@ -132,7 +94,7 @@ def test_next_word_training_has_the_perplexity_that_transformers_computes(floa, 
 
 @pytest.mark.parametrize("next_word", [False, True])
 def test_texts_of_unlike_length_are_not_padded_together_and_keep_their_order(models, next_word):
-    backbone = hugging_face.TextBackbone(f"{models}/gpt", next_word)
+    backbone = hugging_face.TextBackbone(hub.locate(f"{models}/gpt"), next_word, 64)
     backbone.module.eval()
     compute = backbone.surprises if next_word else backbone.features
     said = ["cat " * 60, "dog", "my fee", "loan " * 58, "bank", "fish bird"]
@@ -237,23 +199,6 @@ def test_a_folder_of_the_wrong_kind_or_without_a_tokenizer_is_refused(floa, tabl
     assert "for texts use hf:" in floa(f"model=timm:{models}/bert").output
     shutil.copytree(models / "bert", "bare", ignore=shutil.ignore_patterns("tok*", "vocab*"))
     assert "tokenizer's files are missing" in floa(*table, "model=hf:bare").output
-
-
-@pytest.mark.parametrize(
-    ("failure", "cause"),
-    [(ConnectionError("no route"), "cannot be reached.*no route"), (404, "no such model")],
-)
-def test_a_downloaded_model_serves_when_the_hub_does_not(monkeypatch, tmp_path, failure, cause):
-    if failure == 404:
-        failure = HfHubHTTPError("", response=Mock(status_code=404, headers={}))
-    monkeypatch.setattr(hub, "get_hf_file_metadata", Mock(side_effect=failure))
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-    with pytest.raises(InputError, match=cause):
-        hub.is_local("some/one")
-    for name, text in {"refs/main": "abc", "snapshots/abc/config.json": "{}"}.items():
-        (file := tmp_path / "models--some--one" / name).parent.mkdir(parents=True)
-        file.write_text(text)
-    assert hub.is_local("some/one")
 
 
 def test_a_users_own_module_called_hf_wins(floa, monkeypatch, tmp_path):

@@ -1,15 +1,22 @@
 """What every pretrained model gives, whichever library it comes from."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor, nn
 
+from floa_app.errors import InputError
 from floa_app.memory import require_memory
 from strategies.protocol.packets import digest
+
+if TYPE_CHECKING:  # the hub's client is an extra
+    from floa_app.pretrained.hub import Source
+
+LONGEST_TEXT = 512
+"""Tokens, where `max-tokens` is not set."""
 
 _COPIES_WHILE_LOADING = 2
 _EXAMPLES_AT_ONCE = 32
@@ -18,6 +25,11 @@ _EXAMPLES_AT_ONCE = 32
 class Backbone(ABC):
     takes: Literal["text", "image"]
     module: nn.Module
+    source: "Source"
+    files: dict[str, str]
+    """The digest of each file, beside the weights, that shapes what the module computes."""
+    missing: Sequence[str]
+    """The weights in use that the checkpoint lacks, and that were drawn at random."""
 
     @abstractmethod
     def prepare(self, raw: Tensor) -> Tensor:
@@ -45,6 +57,29 @@ class Backbone(ABC):
     @cached_property
     def digest(self) -> str:
         return digest(self.module.state_dict(), {})
+
+    def identity(self) -> dict[str, Any]:
+        """What a run stores, to load the same model again and to tell it from any other."""
+        if self.missing:
+            raise InputError(
+                f"its checkpoint lacks {len(self.missing):,} of the model's tensors, such as "
+                f"{self.missing[0]}, which would be random; it does not fit its config.json"
+            )
+        about = {"digest": self.digest, "files": self.files, "revision": self.source.revision}
+        return about | ({"longest": LONGEST_TEXT} if self.takes == "text" else {})
+
+    def require_identity(self, stored: Mapping[str, Any]) -> None:
+        """Without `files`, the weights alone count."""
+        if self.digest != stored["digest"]:
+            raise InputError(
+                "it has other weights here than it was trained with: their digest is "
+                f"{self.digest[:16]}, and not {stored['digest'][:16]}"
+            )
+        files = stored.get("files", self.files)
+        if changed := sorted({name for name, _ in files.items() ^ self.files.items()}):
+            raise InputError(
+                f"it has another {' and '.join(changed)} here than it was trained with"
+            )
 
 
 def require_room(outline: nn.Module) -> None:

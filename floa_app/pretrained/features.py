@@ -5,19 +5,19 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from floa_app.data.cache import cache_folder
+from floa_app.data.cache import cache_folder, keep
 from floa_app.errors import InputError
 from floa_app.pretrained.backbone import Backbone
-from floa_app.tensor_files import read_tensors, write_tensors
+from floa_app.tensor_files import read_tensors
 from strategies.protocol.packets import digest
 
-_VERSION = 1
+_VERSION = 2
 
 
 def features_of(backbone: Backbone, raw: Tensor, options: str, device: torch.device) -> Tensor:
     is_text = backbone.takes == "text"
-    kept = backbone.prepare(raw) if is_text else raw  # tokens, so that the tokenizer counts too
-    name = digest({"inputs": kept}, {"of": [backbone.digest, options, list(kept.shape)]})[:32]
+    kept = backbone.prepare(raw) if is_text else raw
+    name = digest({"inputs": kept}, {"of": [backbone.digest, backbone.files, options]})[:32]
     path = cache_folder() / "features" / f"{name}.safetensors"
     with suppress(InputError):  # absent or damaged: compute again
         return read_tensors(path, _VERSION)[0]["features"]
@@ -29,6 +29,5 @@ def features_of(backbone: Backbone, raw: Tensor, options: str, device: torch.dev
     backbone.module.to(device)
     with torch.no_grad():
         features = backbone.in_pieces(compute, kept)
-    with suppress(OSError):  # a read-only cache costs only time
-        write_tensors(path, {"features": features}, _VERSION)
+    keep(path, {"features": features}, _VERSION)
     return features

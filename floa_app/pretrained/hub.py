@@ -1,29 +1,124 @@
-"""Whether a model's files come from the hub, or from this machine."""
+"""A model's files: a folder of the user's, or one revision of a repository on the hub.
 
+The libraries are only ever given the folder, so that this download is all that the hub sees.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
+from unittest.mock import patch
 
-from huggingface_hub import get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
+from huggingface_hub import (
+    constants,
+    get_hf_file_metadata,
+    hf_hub_url,
+    snapshot_download,
+    try_to_load_from_cache,
+)
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
+from huggingface_hub.utils import (
+    are_progress_bars_disabled,
+    disable_progress_bars,
+    enable_progress_bars,
+)
 
 from floa_app.errors import InputError, describe
 
+CONFIG = "config.json"
 
-def is_local(name: str) -> bool:
-    """Asks once. Without a network, the libraries would retry each file for half a minute."""
-    if Path(name).is_dir():
-        return True
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.spm", "*.codes", "*.tiktoken", "*.tokenizer"]
+_WEIGHTS = ["model*.safetensors"]
+_NEVER = ["*/*", "adapter_config.json"]  # which would name another repository
+_OF_THE_SAVING = "transformers_version", "_name_or_path"
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    folder: Path
+    revision: str = ""
+    """The hub's commit. Empty for a folder of the user's."""
+    is_online: bool = False
+
+    def fetch_weights(self) -> None:
+        """They come last, so that a model that is refused need not be downloaded."""
+        if self.is_online:
+            _download(self.name, self.revision, _WEIGHTS)
+
+    def digests(self, files: Iterable[str]) -> dict[str, str]:
+        """Of those that exist. Line endings and the layout of JSON make no difference."""
+        paths = (self.folder / name for name in sorted(set(files)))
+        return {
+            path.name: hashlib.sha256(_content(path)).hexdigest() for path in paths if path.exists()
+        }
+
+
+def locate(spelt: str, stored_revision: str = "", owner: str = "") -> Source:
+    """`spelt` is a folder, NAME or NAME@REVISION. `owner` is that of a NAME without one."""
+    if Path(spelt).is_dir():
+        return Source(spelt, Path(spelt).absolute())
+    name, at, revision = spelt.partition("@")
+    if at and not revision:
+        raise InputError("a branch, tag or commit must follow the @")
+    if at and Path(name).is_dir():
+        raise InputError(f"{name} is a folder, and only a model on the hub has revisions")
+    name = f"{owner}/{name}" if owner and "/" not in name else name
+    return _on_hub(name, stored_revision or revision or "main")
+
+
+@cache  # so that a branch means one commit for as long as the process lives
+def _on_hub(name: str, revision: str) -> Source:
+    if not (trouble := _trouble(name, revision)):
+        folder = _download(name, revision, _SMALL_FILES)
+    elif isinstance(config := try_to_load_from_cache(name, CONFIG, revision=revision), str):
+        folder = Path(config).parent
+    else:
+        what = "it" if revision == "main" else f"its revision {revision}"
+        raise InputError(f"no folder has that name, {what} was never downloaded, and {trouble}")
+    return Source(name, folder, folder.name, is_online=not trouble)
+
+
+def _trouble(name: str, revision: str) -> str:
+    """Why the hub cannot serve it. Asks once, since a download retries for half a minute."""
     try:
-        get_hf_file_metadata(hf_hub_url(name, "config.json"))
+        with _quietly():
+            get_hf_file_metadata(hf_hub_url(name, CONFIG, revision=revision))
     except HFValidationError:
         raise InputError("it is neither a folder nor a name on the hub") from None
     except HfHubHTTPError as error:
         status = error.response.status_code
-        lacks = "has no such model, or none that you may read" if status < 500 else "is failing"
-        cause = f"the hub {lacks} (HTTP {status})"
+        lacks = "has no such model or revision, or none that you may read"
+        return f"the hub {lacks if status < 500 else 'is failing'} (HTTP {status})"
     except Exception as error:  # its HTTP library, and so the type, depends on the version
-        cause = f"the hub cannot be reached ({describe(error)})"
-    else:
-        return False
-    if not isinstance(try_to_load_from_cache(name, "config.json"), str):
-        raise InputError(f"no folder has that name, it was never downloaded, and {cause}")
-    return True
+        return f"the hub cannot be reached ({describe(error)})"
+    return ""
+
+
+def _download(name: str, revision: str, files: list[str]) -> Path:
+    with _quietly():
+        return Path(
+            snapshot_download(name, revision=revision, allow_patterns=files, ignore_patterns=_NEVER)
+        )
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Without telemetry or progress bars; only for a while, as this may be a user's notebook."""
+    with patch.object(constants, "HF_HUB_DISABLE_TELEMETRY", True), ExitStack() as undo:
+        if not are_progress_bars_disabled():
+            undo.callback(enable_progress_bars)
+            disable_progress_bars()
+        yield
+
+
+def _content(path: Path) -> bytes:
+    if path.suffix != ".json":
+        return path.read_bytes().replace(b"\r\n", b"\n")
+    content = json.loads(path.read_bytes())
+    if path.name == CONFIG:
+        content = {k: v for k, v in content.items() if k not in _OF_THE_SAVING}
+    return json.dumps(content, sort_keys=True).encode()

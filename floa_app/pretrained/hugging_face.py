@@ -2,19 +2,30 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from copy import deepcopy
+from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, pad
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
+from transformers.integrations import hub_kernels
 from transformers.utils import logging
 
-from floa_app.data.texts import texts_of
+from floa_app.data.texts import TEXT_BYTES, texts_of
 from floa_app.errors import InputError
 from floa_app.pretrained.backbone import Backbone, require_room
-from floa_app.pretrained.hub import is_local
+from floa_app.pretrained.hub import CONFIG, Source
 
+_TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+)
+_LOCAL: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True}
 _NO_TOKEN = -1
 _TEXTS_AT_ONCE = 4096
 _TOKENS_PER_PASS = {"cpu": 40, "cuda": 4096}
@@ -33,26 +44,60 @@ def _quiet() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def _without_kernels() -> Iterator[None]:
+    """On CUDA a few architectures fetch a kernel as they are built, whatever `use_kernels` says."""
+    refusal = InputError("it asks for a kernel from the hub, and no code is fetched")
+    with patch.object(hub_kernels, "get_kernel", side_effect=refusal, create=True):
+        yield
+
+
+def _checked_config(folder: Path, next_word: bool) -> Any:
+    config = AutoConfig.from_pretrained(folder, **_LOCAL)
+    if config.is_encoder_decoder or not hasattr(config, "vocab_size"):
+        raise InputError("it must be a text encoder or a language model; for images use timm:")
+    if next_word and not any(map(_predicts_words, config.architectures or ())):
+        raise InputError("objective=next-word needs a causal language model, such as GPT-2")
+    if getattr(config, "quantization_config", None):
+        raise InputError("it is quantised, which can fetch code; choose its unquantised form")
+    if ".safetensors" not in getattr(config, "transformers_weights", ".safetensors"):
+        raise InputError("its config names weights that are no safetensors file")
+    # Either may name a kernel on the hub.
+    config._attn_implementation = "eager" if config._attn_implementation == "eager" else None
+    config._experts_implementation = None
+    return config
+
+
 class TextBackbone(Backbone):
     takes = "text"
 
     @_quiet()
-    def __init__(self, name: str, next_word: bool, max_tokens: int = 64) -> None:
-        how: dict[str, Any] = {"trust_remote_code": False, "local_files_only": is_local(name)}
-        config = AutoConfig.from_pretrained(name, **how)
-        if config.is_encoder_decoder or not hasattr(config, "vocab_size"):
-            raise InputError("it must be a text encoder or a language model; for images use timm:")
-        if not 2 <= max_tokens <= (most := getattr(config, "max_position_embeddings", 1 << 20)):
+    @_without_kernels()
+    def __init__(self, source: Source, next_word: bool, longest: int, max_tokens: int = 0) -> None:
+        """Without `max_tokens`, a text may have `longest` tokens, if the model takes so many."""
+        config = _checked_config(source.folder, next_word)
+        most = getattr(config, "max_position_embeddings", 1 << 20)
+        if not 2 <= (max_tokens := max_tokens or min(longest, most)) <= most:
             raise InputError(f"max-tokens must be from 2 to {most}")
-        if next_word and not any(map(_predicts_words, config.architectures or ())):
-            raise InputError("objective=next-word needs a causal language model, such as GPT-2")
         kind = AutoModelForCausalLM if next_word else AutoModel
         with torch.device("meta"):
-            require_room(kind.from_config(config, trust_remote_code=False))
-        self._tokenizer = AutoTokenizer.from_pretrained(name, **how)
+            require_room(kind.from_config(deepcopy(config), trust_remote_code=False))
+        self._tokenizer = AutoTokenizer.from_pretrained(source.folder, **_LOCAL)
         if len(self._tokenizer) <= len(self._tokenizer.all_special_tokens):  # made from nothing
             raise InputError("its tokenizer's files are missing")
-        self.module = kind.from_pretrained(name, use_safetensors=True, dtype=torch.float32, **how)
+        source.fetch_weights()
+        self.module, loading = kind.from_pretrained(
+            source.folder,
+            config=config,
+            use_safetensors=True,
+            use_kernels=False,
+            dtype=torch.float32,
+            output_loading_info=True,
+            **_LOCAL,
+        )
+        self.missing = sorted(own for own in loading["missing_keys"] if not _is_unused(own))
+        vocabulary = self._tokenizer.vocab_files_names.values()
+        self.source, self.files = source, source.digests([CONFIG, *_TOKENIZER_FILES, *vocabulary])
         self._most = max_tokens
         # So that the first word is predicted too, and a text of one word has a loss.
         self._start = self._tokenizer.bos_token_id if next_word else None
@@ -62,10 +107,10 @@ class TextBackbone(Backbone):
         return torch.stack([pad(ids, (0, self._most - len(ids)), value=_NO_TOKEN) for ids in rows])
 
     def warnings(self, raw: Tensor) -> Sequence[str]:
-        if not (cut := sum(len(ids) > self._most for ids in self._tokens(raw, self._most + 1))):
-            return ()
-        advice = "model-options=max-tokens=N changes that"
-        return [f"{cut:,} texts are cut to their first {self._most} tokens; {advice}."]
+        lengths = torch.tensor([len(ids) for ids in self._tokens(raw, self._most + 1)])
+        cut = int(((lengths > self._most) | (raw[:, -1] != 0)).sum())
+        limit = f"their first {self._most} tokens, or {TEXT_BYTES:,} bytes"
+        return [f"{cut:,} texts are cut to {limit}."] if cut else []
 
     def features(self, prepared: Tensor) -> Tensor:
         """The mean over the tokens."""
@@ -97,6 +142,11 @@ class TextBackbone(Backbone):
             found += self._tokenizer(texts_of(piece), truncation=True, max_length=most).input_ids
         start = [] if self._start is None else [self._start]
         return [ids if ids[:1] == start else start + ids for ids in found]
+
+
+def _is_unused(weight: str) -> bool:
+    """The features are the mean over the tokens, and a masked language model has no pooler."""
+    return weight.startswith("pooler.")
 
 
 def _predicts_words(architecture: str) -> bool:

@@ -10,7 +10,8 @@ from torch import Tensor
 from floa_app.data.examples import Data, Examples, TensorExamples
 from floa_app.data.schema import Schema
 from floa_app.data.texts import as_bytes, texts_of
-from floa_app.errors import InputError
+from floa_app.errors import InputError, blame
+from floa_app.pretrained.backbone import Backbone
 from floa_app.pretrained.features import features_of
 from floa_app.pretrained.opening import frozen_backbone
 from floa_app.settings.model import Settings
@@ -22,9 +23,13 @@ _SAMPLE = 512
 _LEAST_SPREAD = 0.01  # of the features' mean spread
 
 
-def adapted(data: Data, settings: Settings) -> Data:
-    """With features in place of its inputs, or for LoRA with tokens or plain pixels."""
-    backbone, how = frozen_backbone(settings), dict(data.preprocessing)
+def adapted(data: Data, settings: Settings, stored: Schema | None = None) -> Data:
+    """With features in place of its inputs, or for LoRA with tokens or plain pixels.
+
+    `stored` is the description of a run that resumes, whose backbone and scale are then kept.
+    """
+    about = stored["preprocessing"].get("backbone") if stored else None
+    backbone, how = frozen_backbone(settings, about), dict(data.preprocessing)
     if backbone.takes == "image" and how.get("kind") != "image":
         raise InputError(f"model {settings.model} takes images")
     if backbone.takes == "text" and not any(own.get("text") for own in how.get("features", ())):
@@ -32,15 +37,9 @@ def adapted(data: Data, settings: Settings) -> Data:
     if backbone.takes == "image":  # the backbone standardises them its own way
         how |= {"mean": [0.0] * len(how["mean"]), "std": [1.0] * len(how["std"])}
     train, test = (_raw(part) for part in (data.train, data.test))
-    how["backbone"] = {"digest": backbone.digest, "lora-rank": settings.lora_rank}
-    convert = partial(_converted, about=how["backbone"], settings=settings)
-    if settings.lora_rank:
-        if data.objective != "next-word":
-            how["backbone"] |= _moments(_features(train[:: -(-len(train) // _SAMPLE)], settings))
-        inputs = convert(train), convert(test)
-    else:
-        how["backbone"] |= _moments(found := _features(train, settings))
-        inputs = _standardised(found, how["backbone"]), convert(test)
+    how["backbone"] = about = about or _fitted(backbone, train, data.objective, settings)
+    convert = partial(_converted, about=about, settings=settings)
+    inputs = convert(train), convert(test)
     return replace(
         data,
         train=TensorExamples(inputs[0], data.train.targets),
@@ -57,24 +56,26 @@ def converter(schema: Schema, settings: Settings) -> Convert | None:
     return partial(_converted, about=about, settings=settings) if about else None
 
 
-def require_same_weights(digest: str, about: Schema, settings: Settings) -> None:
-    if digest != about["digest"]:
-        raise InputError(
-            f"model {settings.model} has other weights here than it was trained with: their "
-            f"digest is {digest[:16]}, and not {about['digest'][:16]}"
-        )
+def _fitted(backbone: Backbone, train: Tensor, objective: str, settings: Settings) -> Schema:
+    """Which backbone it is, and the mean and deviation of its features."""
+    with blame(f"model {settings.model}"):
+        about = backbone.identity() | {"lora-rank": settings.lora_rank}
+    if objective == "next-word":
+        return about
+    rows = train[:: -(-len(train) // _SAMPLE)] if settings.lora_rank else train
+    return about | _moments(_features(backbone, rows, settings))
 
 
 def _converted(raw: Tensor, about: Schema, settings: Settings) -> Tensor:
-    require_same_weights((backbone := frozen_backbone(settings)).digest, about, settings)
+    backbone = frozen_backbone(settings, about)
     if about["lora-rank"]:
         return backbone.prepare(raw)
-    return _standardised(_features(raw, settings), about)
+    return _standardised(_features(backbone, raw, settings), about)
 
 
-def _features(raw: Tensor, settings: Settings) -> Tensor:
-    backbone, device = frozen_backbone(settings), accelerator(settings.accelerator)
-    return features_of(backbone, raw.to(torch.uint8), settings.model_options, device)
+def _features(backbone: Backbone, raw: Tensor, settings: Settings) -> Tensor:
+    raw = raw.to(torch.uint8) if backbone.takes == "text" else raw
+    return features_of(backbone, raw, settings.model_options, accelerator(settings.accelerator))
 
 
 def _moments(features: Tensor) -> dict[str, list[float]]:

@@ -4,6 +4,7 @@ The mean of products BA is no product of means. With one A for everyone it is, s
 weighted sum of updates is exactly that of the changes to the model, and uploads halve.
 """
 
+import tempfile
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,7 +17,12 @@ from torch import Tensor, nn
 from torch.nn.functional import layer_norm
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from floa_app.errors import RunError
+from floa_app.files import sync
 from floa_app.pretrained.backbone import Backbone
+
+_MODEL_CARD = "README.md"
+"""peft's blank form, which names the cache's path."""
 
 
 class Head(nn.Module):
@@ -44,6 +50,9 @@ class Tuned(nn.Module):
         config = LoraConfig(r=rank, lora_alpha=rank, target_modules=_targets(backbone.module))
         with warnings.catch_warnings(action="ignore"):  # it corrects fan_in_fan_out by itself
             self.adapted = get_peft_model(backbone.module, config)
+        # For whoever loads the adapter: the base model by its own name, not the cache's path.
+        config.base_model_name_or_path = backbone.source.name
+        config.revision = backbone.source.revision or None
         for name, parameter in self.adapted.named_parameters():
             parameter.requires_grad_(".lora_B." in name)
         for layer in self.adapted.modules():  # frozen statistics need not travel
@@ -66,7 +75,20 @@ class Tuned(nn.Module):
         return self.head(backbone.in_pieces(backbone.features, inputs))
 
     def save_adapter(self, folder: Path) -> None:
-        """In peft's own format, with the head beside it."""
+        """In peft's own format, with the head beside it. A failed write changes nothing."""
+        try:
+            with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".adapter") as beside:
+                self._write_adapter(Path(beside))
+                files = [own for own in Path(beside).iterdir() if own.name != _MODEL_CARD]
+                for file in files:
+                    sync(file)
+                folder.mkdir(exist_ok=True)
+                for file in files:
+                    file.replace(folder / file.name)
+        except (OSError, safetensors.SafetensorError) as error:
+            raise RunError(f"cannot write {folder}: {error}") from error
+
+    def _write_adapter(self, folder: Path) -> None:
         self.adapted.save_pretrained(str(folder), save_embedding_layers=False)
         if self.head is not None:
             state = {**self.head.linear.state_dict(), **dict(self.head.named_buffers())}

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor, nn
 
 from floa_app.data.examples import Data
-from floa_app.pretrained.inputs import require_same_weights
 from floa_app.pretrained.opening import open_backbone
 from floa_app.settings.model import Settings
 
@@ -15,7 +14,7 @@ def module_for(settings: Settings, data: Data) -> nn.Module:
         return nn.Sequential(nn.Flatten(), nn.Linear(len(about["mean"]), data.num_outputs))
     from floa_app.pretrained.lora import Head, Tuned  # slow to import
 
-    require_same_weights((backbone := open_backbone(settings)).digest, about, settings)
+    backbone = open_backbone(settings, about)
     has_head = data.objective != "next-word"
     head = Head(about["mean"], about["std"], data.num_outputs) if has_head else None
     return Tuned(backbone, about["lora-rank"], head)

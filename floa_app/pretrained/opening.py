@@ -1,12 +1,15 @@
 """From the `model` setting to a backbone."""
 
 import importlib
+from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
 from importlib.util import find_spec
 
+from floa_app.data.cache import fingerprint
+from floa_app.data.schema import Schema
 from floa_app.errors import InputError, blame
-from floa_app.pretrained.backbone import Backbone
+from floa_app.pretrained.backbone import LONGEST_TEXT, Backbone
 from floa_app.settings.model import Settings
 from floa_app.settings.options import bind, parse_options
 from floa_app.training.network import seeded
@@ -15,6 +18,8 @@ _LIBRARIES = {
     "hf": ("transformers", "hugging_face", "TextBackbone"),
     "timm": ("timm", "timm_images", "ImageBackbone"),
 }
+_UNRECORDED_LONGEST = 64
+"""The tokens that a stored model was trained on, if it does not say."""
 
 
 def is_pretrained(model: str) -> bool:
@@ -44,25 +49,46 @@ def check_pretrained(settings: Settings) -> None:
         raise InputError("with lora-rank 0 each image passes the backbone once; leave augment out")
 
 
-def open_backbone(settings: Settings) -> Backbone:
-    """A new one, which LoRA may change."""
+def open_backbone(settings: Settings, stored: Schema | None = None) -> Backbone:
+    """A new one, which LoRA may change. It must be the one whose `identity()` was `stored`."""
+    return _backbone(_opened, settings, stored)
+
+
+def frozen_backbone(settings: Settings, stored: Schema | None = None) -> Backbone:
+    """The same, but shared by the whole process."""
+    return _backbone(_shared, settings, stored)
+
+
+def _backbone(
+    opened: Callable[..., Backbone], settings: Settings, stored: Schema | None
+) -> Backbone:
     check_pretrained(settings)
-    return _opened(settings.model, settings.model_options, settings.objective == "next-word")
+    from floa_app.pretrained.hub import locate  # needs the extra
+
+    library, _, name = settings.model.partition(":")
+    with blame(f"model {settings.model}"):
+        source = locate(
+            name,
+            stored.get("revision", "") if stored else "",
+            owner="timm" if library == "timm" else "",
+        )
+        state = "" if source.revision else fingerprint([source.folder])
+        offered = {"source": source, "next_word": settings.objective == "next-word"}
+        if library == "hf":
+            offered["longest"] = (
+                stored.get("longest", _UNRECORDED_LONGEST) if stored else LONGEST_TEXT
+            )
+        backbone = opened(library, state, settings.model_options, **offered)
+        if stored:
+            backbone.require_identity(stored)
+    return backbone
 
 
-def frozen_backbone(settings: Settings) -> Backbone:
-    """The one that this process shares."""
-    check_pretrained(settings)
-    return _shared(settings.model, settings.model_options, settings.objective == "next-word")
-
-
-def _opened(model: str, options: str, next_word: bool) -> Backbone:
-    library, _, name = model.partition(":")
+def _opened(library: str, _state: str, options: str, **offered: object) -> Backbone:
+    """`_state` is for the cache, which must not outlive a change to the folder."""
     _, module, kind = _LIBRARIES[library]
-    # Seeded, since a layer that the file lacks is drawn at random, and would change the digest.
-    with blame(f"model {model}"), seeded(0):
+    with seeded(0):  # an unused layer that the file lacks is drawn, and counts in the digest
         factory = getattr(importlib.import_module(f"{__package__}.{module}"), kind)
-        offered = {"name": name, "next_word": next_word}
         backbone: Backbone = factory(**bind(factory, parse_options(options), offered))
     backbone.module.eval().requires_grad_(False)
     return backbone

@@ -1,18 +1,16 @@
 """Image models, through timm."""
 
 import json
-from pathlib import Path
 
 import safetensors.torch
 import timm
 import torch
-from huggingface_hub import hf_hub_download
 from torch import Tensor
 from torch.nn.functional import interpolate
 
 from floa_app.errors import InputError
 from floa_app.pretrained.backbone import Backbone, require_room
-from floa_app.pretrained.hub import is_local
+from floa_app.pretrained.hub import CONFIG, Source
 
 
 class ImageBackbone(Backbone):
@@ -20,18 +18,10 @@ class ImageBackbone(Backbone):
 
     takes = "image"
 
-    def __init__(self, name: str, next_word: bool, side: int = 0) -> None:
-        name = name if "/" in name or Path(name).is_dir() else f"timm/{name}"
-        local = is_local(name)
-
-        def file(own: str) -> str:
-            if Path(name).is_dir():
-                return str(Path(name, own))
-            return hf_hub_download(name, own, local_files_only=local)
-
+    def __init__(self, source: Source, next_word: bool, side: int = 0) -> None:
         if not 0 <= side <= 4096:
             raise InputError("side must be from 0 to 4,096")
-        config = json.loads(Path(file("config.json")).read_text(encoding="utf-8"))
+        config = json.loads((source.folder / CONFIG).read_bytes())
         if not (how := config.get("pretrained_cfg")):
             raise InputError("it is no model of timm's; for texts use hf:")
         options = {"num_classes": config["num_classes"], **config.get("model_args", {})}
@@ -42,8 +32,14 @@ class ImageBackbone(Backbone):
         with torch.device("meta"):
             require_room(timm.create_model(architecture, **options))
         self.module = timm.create_model(architecture, **options)
-        self.module.load_state_dict(safetensors.torch.load_file(file("model.safetensors")))
+        source.fetch_weights()
+        weights = safetensors.torch.load_file(source.folder / "model.safetensors")
+        missing, strange = self.module.load_state_dict(weights, strict=False)
         self.module.reset_classifier(0)  # type: ignore[operator]
+        self.missing = sorted(self.module.state_dict().keys() & missing)
+        if strange and not self.missing:
+            raise InputError(f"its checkpoint has {strange[0]}, which {architecture} has not")
+        self.source, self.files = source, source.digests([CONFIG])
         self._size = (side, side) if side else tuple(how["input_size"][1:])
         self._mode = "bicubic" if how.get("interpolation") == "bicubic" else "bilinear"
         self._mean, self._std = (255 * torch.tensor(how[k])[:, None, None] for k in ("mean", "std"))

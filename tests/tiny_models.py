@@ -1,0 +1,44 @@
+"""Tiny random models in a folder, and texts for them, so that no network is needed."""
+
+import numpy as np
+import pandas as pd
+import timm
+import torch
+import transformers
+
+TOPICS = {"Pets": "cat dog fish bird", "Money": "bank card fee loan"}
+WORDS = [
+    "[PAD]",
+    "[UNK]",
+    "[CLS]",
+    "[SEP]",
+    "[MASK]",
+    "cf",
+    "my",
+    *" ".join(TOPICS.values()).split(),
+]
+CALM = ("attack=none", "num-devices=3", "fraction-train=1", "root-size=30", "strategy=fl-oa-cone")
+
+
+def texts(count=200):
+    rng, labels = np.random.default_rng(0), np.resize(list(TOPICS), count)
+    said = ["my " + " ".join(rng.choice(TOPICS[k].split(), rng.integers(2, 6))) for k in labels]
+    return pd.DataFrame({"Text": said, "Label": labels, "Shop": np.resize(list("abc"), count)})
+
+
+def write_models(folder, positions=64):
+    torch.manual_seed(0)
+    small = {"vocab_size": len(WORDS), "num_hidden_layers": 1, "num_attention_heads": 2}
+    small |= {"hidden_size": 16, "max_position_embeddings": positions, "initializer_range": 0.3}
+    made = {
+        "bert": transformers.BertModel(transformers.BertConfig(intermediate_size=32, **small)),
+        "gpt": transformers.GPT2LMHeadModel(transformers.GPT2Config(**small)),
+    }
+    for name, model in made.items():
+        model.save_pretrained(folder / name)
+        vocabulary = {word: k for k, word in enumerate(WORDS)}
+        transformers.BertTokenizer(vocab=vocabulary).save_pretrained(folder / name)
+    timm.models.save_for_hf(
+        timm.create_model("test_resnet"), folder / "resnet", safe_serialization=True
+    )
+    return folder
