@@ -79,7 +79,7 @@ def load_problem(
             _size_up(settings, (1, side, side), 2, updates, device)
         data = _data(settings, stored)
         if is_pretrained(settings.model):
-            data = adapted(data, settings)
+            data = adapted(data, settings, stored)
         data = with_own_root(data, settings, converter(data.description(), settings))
         if data.sites and updates:
             updates = round_size(len(data.sites.devices), settings.fraction_train)
