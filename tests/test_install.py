@@ -1,14 +1,20 @@
 """The product as pip installs it, outside the checkout. Its dependencies are this environment's."""
 
+import ast
 import json
 import shutil
 import sys
 import tomllib
+from importlib.metadata import packages_distributions
 
 import pytest
 from conftest import PROJECT
 from helpers import command
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
+PYPROJECT = tomllib.loads((PROJECT / "pyproject.toml").read_text())
+PACKAGES = "floa_app", "strategies", "attacks"
 PIP = (sys.executable, "-m", "pip", "--disable-pip-version-check", "--no-cache-dir")
 OFFLINE = ("--no-index", "--no-deps", "--no-build-isolation")
 MAIN_JOB = """
@@ -29,7 +35,7 @@ def succeeded(done):
 def repository(sandbox):
     """Of the files as they are now, committed or not."""
     folder = sandbox.home / "source"
-    for name in ("floa_app", "strategies", "attacks"):
+    for name in PACKAGES:
         shutil.copytree(PROJECT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(PROJECT / name, folder)
@@ -61,5 +67,34 @@ def test_from_a_git_url_the_library_runs_the_main_job(sandbox, repository, tmp_p
 
 
 def test_the_version_is_the_projects():
-    version = tomllib.loads((PROJECT / "pyproject.toml").read_text())["project"]["version"]
-    assert command("--version").output == f"floa {version}\n"
+    assert command("--version").output == f"floa {PYPROJECT['project']['version']}\n"
+
+
+def names(requirements):
+    return {canonicalize_name(Requirement(own).name) for own in requirements}
+
+
+def imported_by(package):
+    for file in (PROJECT / package).rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            if isinstance(node, ast.Import):
+                yield from (own.name.partition(".")[0] for own in node.names)
+            elif isinstance(node, ast.ImportFrom) and not node.level:
+                yield node.module.partition(".")[0]
+
+
+def test_all_that_is_imported_is_declared():
+    project, owners = PYPROJECT["project"], packages_distributions()
+    declared = names([*project["dependencies"], *project["optional-dependencies"]["pretrained"]])
+    modules = {module for package in PACKAGES for module in imported_by(package)}
+    modules -= {*sys.stdlib_module_names, *PACKAGES, "IPython"}  # a notebook brings its own
+    assert {own for own in modules if not names(owners.get(own, ())) & declared} == set()
+
+
+def test_the_other_lists_of_dependencies_agree():
+    required, extras = (PYPROJECT["project"][k] for k in ("dependencies", "optional-dependencies"))
+    every = names(own for listed in (required, *extras.values()) for own in listed)
+    assert set(PYPROJECT["tool"]["uv"]["exclude-dependencies"]) == every
+    lines = (PROJECT / "requirements-node.txt").read_text().splitlines()
+    on_a_node = {line for line in lines if not line.startswith("#")}
+    assert on_a_node <= {own.replace("[simulation]", "") for own in required}
