@@ -57,7 +57,7 @@ class Decoder:
         for name, pixels in zip(names, self.each(names, open_image), strict=True):
             if len(pixels) > channels or pixels.itemsize > width:
                 channels, width = max(channels, len(pixels)), max(width, pixels.itemsize)
-                _require_room(len(names), pixels.shape[1:], channels * width)
+                require_room_for_images(len(names), pixels.shape[1:], channels * width)
             if decoded and pixels.shape[1:] != decoded[0].shape[1:]:
                 raise InputError(
                     f"the image {name} is {pixels.shape[1:]}, but {names[0]} is "
@@ -81,7 +81,8 @@ class Decoder:
             elif self.ranges is not None:
                 if picture.depth not in self.ranges:
                     self.ranges = _ranges(map(read, names)) | self.ranges
-                pixels = _scaled(picture, *self.ranges[picture.depth], name)
+                black, white = self.ranges[picture.depth]
+                pixels = _scaled(picture, black, white, name)
             if picture.opacity is not None:
                 pixels = _on_background(pixels, picture.opacity)
             if self.grey and pixels.shape[2] > 1:
@@ -160,7 +161,7 @@ def _in_grey(pixels: np.ndarray) -> np.ndarray:
     return pixels @ _LUMA
 
 
-def _require_room(count: int, shape: tuple[int, ...], bytes_per_pixel: int) -> None:
+def require_room_for_images(count: int, shape: tuple[int, ...], bytes_per_pixel: int) -> None:
     what = f"{count:,} images of {shape[0]}×{shape[1]} pixels"
     if (needed := count * math.prod(shape) * bytes_per_pixel) > LARGEST_DECODED:
         raise InputError(

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from floa_app.data.decoding import fitted
+from floa_app.data.decoding import fitted, require_room_for_images
 from floa_app.data.examples import Data, TensorExamples
 from floa_app.data.holdout import hold_out
 from floa_app.errors import InputError
@@ -47,6 +47,8 @@ class Images:
     def resized(self, size: int) -> "Images":
         if not size:
             return self
+        pixels = self.train[0]
+        require_room_for_images(len(pixels), (size, size), pixels.shape[1] * pixels.itemsize)
         train, test = (
             (np.stack([fitted(own, size) for own in images]), labels)
             for images, labels in (self.train, self.test)
