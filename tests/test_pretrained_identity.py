@@ -19,7 +19,7 @@ from helpers import command
 from PIL import Image
 from records import saved
 from safetensors.torch import load_file, save_file
-from tiny_models import CALM, WORDS, texts, write_models
+from tiny_models import CALM, WORDS, texts, write_models, write_tokenizer
 
 from floa_app.assembly.problem import load_problem
 from floa_app.data.schema import read_own_data
@@ -67,8 +67,7 @@ def drop(folder, prefix):
 
 
 def swap_words(folder):
-    vocabulary = {word: k for k, word in enumerate([*WORDS[:5], *WORDS[:4:-1]])}
-    transformers.BertTokenizer(vocab=vocabulary).save_pretrained(folder)
+    write_tokenizer(Path(folder), [*WORDS[:5], *WORDS[:4:-1]])
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,12 @@ def texts(count=200):
     return pd.DataFrame({"Text": said, "Label": labels, "Shop": np.resize(list("abc"), count)})
 
 
+def write_tokenizer(folder, words):
+    (listed := folder / "words").write_text("\n".join(words))
+    transformers.BertTokenizerFast(str(listed)).save_pretrained(folder)
+    listed.unlink()
+
+
 def write_models(folder, positions=64):
     torch.manual_seed(0)
     small = {"vocab_size": len(WORDS), "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -36,8 +42,7 @@ def write_models(folder, positions=64):
     }
     for name, model in made.items():
         model.save_pretrained(folder / name)
-        vocabulary = {word: k for k, word in enumerate(WORDS)}
-        transformers.BertTokenizer(vocab=vocabulary).save_pretrained(folder / name)
+        write_tokenizer(folder / name, WORDS)
     timm.models.save_for_hf(
         timm.create_model("test_resnet"), folder / "resnet", safe_serialization=True
     )
