@@ -111,7 +111,7 @@ def may_be_people(texts: np.ndarray, title: Title) -> bool:
 
 def evidence_in_texts(texts: np.ndarray, title: Title, outcomes: Outcomes | None) -> Evidence:
     """`texts` are empty where they name nobody."""
-    codes, distinct = pd.factorize(np.where(texts == "", None, texts))
+    codes, distinct = pd.factorize(pd.Series(texts, dtype=object).mask(texts == "").to_numpy())
     if len(distinct) < _FEW:
         return Evidence.NONE
     sample, counts = distinct[:_SAMPLED_VALUES], np.bincount(codes[codes >= 0])

@@ -29,7 +29,7 @@ def numbers_the_rows(values: np.ndarray, title: Title, sites: np.ndarray | None 
         steps, gaps = np.diff(apart)[within], np.diff(np.sort(apart))[within]
     if 2 * len(gaps) < count:  # nearly every row is a site of its own
         return numbers_the_rows(values, title)
-    ties = len(gaps) - np.count_nonzero(gaps)
+    ties = len(gaps) - int(np.count_nonzero(gaps))
     if title.is_numbering and ties <= _REPEATED * count:
         return True
     if (not ties or count - ties > _LONGEST_CYCLE) and _count_along(steps):
