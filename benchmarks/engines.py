@@ -24,12 +24,12 @@ from benchmarks.reference import YARDSTICK, Config
 from benchmarks.timing import compare, seconds
 from floa_app.assembly.experiment import assemble
 from floa_app.parties.experiment import Experiment
-from floa_app.processes import search_path
 from floa_app.runs.display import Display
 from floa_app.settings.model import validate
 from floa_app.simulation.launcher import private_superlink
 from floa_app.simulation.local_engine import InProcess
 from floa_app.simulation.starting import prepare, run_locally
+from floa_app.support.processes import search_path
 
 PLAIN: Config = YARDSTICK | {"strategy": "fedavg", "attack": "none"}
 

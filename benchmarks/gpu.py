@@ -29,7 +29,7 @@ from floa_app.runs import measures
 from floa_app.training.recipe import Recipe
 from floa_app.training.state import MemoryStore
 from floa_app.training.trainers import TRAINERS
-from floa_app.training.trainers.floa import FLOA
+from floa_app.training.trainers.floa import FLOATrainer
 from strategies.rules import RULES, floa
 
 RESNET18_SIZE = 11_181_642
@@ -79,7 +79,9 @@ def run_paper(data: Data, arguments: argparse.Namespace, cell: str) -> None:
     recipe = Recipe()
     if arguments.fedspeed:
         recipe = Recipe(learning_rate_decay=0.998, weight_decay=1e-3, clip_norm=10, augment=True)
-    trainer = FLOA(arguments.alpha) if RULES[strategy].trainer == "fl-oa" else TRAINERS["sgd"]()
+    trainer = (
+        FLOATrainer(arguments.alpha) if RULES[strategy].trainer == "fl-oa" else TRAINERS["sgd"]()
+    )
     experiment = make_experiment(data, "resnet18", plan, strategy, attack, trainer, recipe, 0.2)
     evaluate, accuracies, weights = measures.evaluation(experiment), [], []
     started = time.perf_counter()

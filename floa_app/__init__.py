@@ -7,7 +7,7 @@ import random
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from floa_app.errors import InputError, RunError
+from floa_app.support.errors import InputError, RunError
 from floa_app.task import Task
 
 if TYPE_CHECKING:

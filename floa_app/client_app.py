@@ -5,11 +5,11 @@ from pathlib import Path
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
-from floa_app.errors import RunError
 from floa_app.parties import auditor
 from floa_app.parties.device import Devices
 from floa_app.parties.experiment import Experiment
 from floa_app.simulation.workspace import Workspace, open_experiment
+from floa_app.support.errors import RunError
 from floa_app.training.state import StateStore
 from strategies.flower import wire
 from strategies.flower.roles import serve_role

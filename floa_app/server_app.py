@@ -5,7 +5,6 @@ from contextlib import suppress
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
-from floa_app.errors import InputError
 from floa_app.runs.flower_log import failures_logged, log_display
 from floa_app.runs.folder import RunFolder
 from floa_app.runs.loop import Run
@@ -14,6 +13,7 @@ from floa_app.settings.model import from_run_config
 from floa_app.simulation.flower_engine import FlowerEngine
 from floa_app.simulation.starting import prepare, run_locally
 from floa_app.simulation.workspace import Workspace
+from floa_app.support.errors import InputError
 
 app = ServerApp()
 

@@ -13,8 +13,8 @@ from PIL import Image
 from floa_app.data import decoding, image_sets, loading
 from floa_app.data.named import IMAGE_SETS
 from floa_app.data.split import SplitPlan
-from floa_app.errors import InputError
 from floa_app.settings.model import validate
+from floa_app.support.errors import InputError
 
 LABELS = torch.arange(10_100) % 10
 

@@ -12,8 +12,8 @@ from helpers import assert_close, command
 from floa_app.deploy import keys
 from floa_app.deploy.assembly import assemble_party
 from floa_app.deploy.party import Party
-from floa_app.errors import RunError
 from floa_app.runs import trail
+from floa_app.support.errors import RunError
 
 
 @pytest.mark.parametrize(
@@ -53,7 +53,7 @@ def test_what_cleanse_changes_and_each_finding_are_signed(init, make_link):
     lines = [{k: v for k, v in n.items() if k not in ("line", "hash")} for n in run.lines("audit")]
     assert lines[4]["cleansed"]["unlearnt"] > 0
     for forged in ({"cleansed": lines[4]["cleansed"] | {"unlearnt": 0}}, {"finding": "suspect"}):
-        head, chained = trail.extend(trail.Head(), [*lines[:4], lines[4] | forged, *lines[5:]])
+        head, chained = trail.extend(trail.LogEnd(), [*lines[:4], lines[4] | forged, *lines[5:]])
         (run.folder / "audit.jsonl").write_text("".join(f"{json.dumps(n)}\n" for n in chained))
         (run.folder / "summary.json").write_text(
             json.dumps(run.summary | {"audit-hash": head.hash})

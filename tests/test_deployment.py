@@ -20,7 +20,7 @@ from test_trust import deploy
 
 from floa_app.deploy import keys
 from floa_app.deploy.party import Party
-from floa_app.processes import is_listening
+from floa_app.support.processes import is_listening
 
 pytestmark = pytest.mark.deployment
 

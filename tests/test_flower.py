@@ -121,9 +121,11 @@ def test_a_cluster_that_is_not_there(sandbox, tmp_path):
     ],
 )
 def test_workers_use_the_hardware_without_oversubscribing_it(machines, round_size, plan):
-    from floa_app.simulation.cluster import Machine, Plan, plan_workers
+    from floa_app.simulation.cluster import Machine, WorkerPlan, plan_workers
 
-    assert plan_workers([Machine(*machine) for machine in machines], round_size) == Plan(*plan)
+    assert plan_workers([Machine(*machine) for machine in machines], round_size) == WorkerPlan(
+        *plan
+    )
 
 
 def test_the_guides_app_withstands_ordinary_clients_gone_bad(sandbox, tmp_path):

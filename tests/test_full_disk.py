@@ -10,8 +10,8 @@ from helpers import command
 from records import saved
 from tiny_models import CALM, texts, write_models
 
-from floa_app.errors import RunError
 from floa_app.serving.saved import SavedModel
+from floa_app.support.errors import RunError
 
 
 @contextmanager

@@ -12,8 +12,8 @@ from records import saved
 from floa_app.api.data import write_data
 from floa_app.assembly.experiment import assemble
 from floa_app.data.loading import load_data
-from floa_app.errors import InputError
 from floa_app.settings.model import validate
+from floa_app.support.errors import InputError
 
 PEOPLE, VISITS = 60, 6
 ROWS = PEOPLE * VISITS

@@ -17,8 +17,8 @@ from floa_app.data.decoding import Decoder
 from floa_app.data.image_sets import load_images
 from floa_app.data.loading import load_data
 from floa_app.data.schema import read_own_data
-from floa_app.errors import InputError
 from floa_app.settings.model import validate
+from floa_app.support.errors import InputError
 
 RAMP = np.linspace(0, 1, 1024).reshape(32, 32, 1)
 COLOURS = np.concatenate([RAMP, RAMP[::-1], RAMP / 2], axis=2)

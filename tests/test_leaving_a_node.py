@@ -18,8 +18,8 @@ from floa_app.deploy.live import Live
 from floa_app.deploy.party import Party
 from floa_app.deploy.trouble import Trouble, TroubleError, told_as
 from floa_app.deploy.worker import Worker
-from floa_app.errors import blame
 from floa_app.parties.device import Devices
+from floa_app.support.errors import blame
 from strategies.audit.divergence import DivergedError
 from strategies.flower import wire
 

@@ -327,7 +327,7 @@ from floa_app.deploy.checking import parties_in, problems
 from floa_app.deploy.assembly import assemble_party
 from floa_app.deploy.node import DeployedNode
 from floa_app.deploy.party import Party
-from floa_app.errors import describe
+from floa_app.support.errors import describe
 from strategies.audit.messages import AuditRequest
 
 for folder in map(Path, sys.argv[1:]):

@@ -147,7 +147,7 @@ def test_verify_says_first_that_an_unsigned_log_proves_nothing(finished):
         {key: value for key, value in line.items() if key not in ("line", "hash", "model")}
         for line in finished.lines("audit")
     ]
-    head, lines = trail.extend(trail.Head(), kept)
+    head, lines = trail.extend(trail.LogEnd(), kept)
     (finished.folder / "audit.jsonl").write_text("".join(json.dumps(own) + "\n" for own in lines))
     summary = finished.summary | {"audit-hash": head.hash}
     (finished.folder / "summary.json").write_text(json.dumps(summary))

@@ -13,8 +13,8 @@ from flwr.superlink.grid import InMemoryGrid
 from link import running
 from test_any_app import simulated
 
-from floa_app.errors import InputError
 from floa_app.simulation.shared_nodes import SharedNodes
+from floa_app.support.errors import InputError
 from strategies import RobustStrategy, find_auditor, make_auditor_key, private_mod, serve_auditor
 from strategies.flower import wire
 from strategies.flower.runtime import is_simulation

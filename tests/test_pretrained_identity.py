@@ -24,10 +24,10 @@ from tiny_models import CALM, WORDS, texts, write_models, write_tokenizer
 from floa_app.assembly.problem import load_problem
 from floa_app.data.schema import read_own_data
 from floa_app.data.texts import as_bytes
-from floa_app.errors import InputError
 from floa_app.pretrained import hub, opening
 from floa_app.pretrained.inputs import converter
 from floa_app.settings.model import validate
+from floa_app.support.errors import InputError
 
 CPU = torch.device("cpu")
 FIRST, SECOND = "1" * 40, "2" * 40

@@ -19,7 +19,7 @@ from floa_app.parties.disk_store import DiskStore
 from floa_app.parties.root import Root
 from floa_app.settings.model import validate
 from floa_app.simulation.local_engine import InProcess
-from floa_app.tensor_files import read_tensors
+from floa_app.support.tensor_files import read_tensors
 from floa_app.training.learner import Learner
 from floa_app.training.state import MemoryStore
 from strategies import RobustStrategy, make_auditor_key, private_mod, serve_auditor

@@ -166,7 +166,7 @@ def rehash(lines):
     stripped = [
         {k: v for k, v in json.loads(line).items() if k not in ("line", "hash")} for line in lines
     ]
-    return [json.dumps(line) for line in trail.extend(trail.Head(), stripped)[1]]
+    return [json.dumps(line) for line in trail.extend(trail.LogEnd(), stripped)[1]]
 
 
 @pytest.mark.parametrize(

@@ -6,11 +6,11 @@ from conftest import PROJECT
 
 from attacks import ATTACKS
 from floa_app.cli.catalogue import options_of
-from floa_app.errors import InputError
 from floa_app.settings.model import flower_defaults, validate
 from floa_app.settings.options import bind, parse_options
 from floa_app.settings.reading import read_arguments
 from floa_app.settings.table import as_markdown
+from floa_app.support.errors import InputError
 from floa_app.training.trainers import TRAINERS
 from strategies.rules import RULES, STEPS
 from strategies.server_optimizers import OPTIMIZERS

@@ -15,9 +15,9 @@ from records import patients, saved
 from floa_app.assembly.problem import load_problem
 from floa_app.data.loading import load_data
 from floa_app.data.tables.migration import released_schema
-from floa_app.errors import InputError
 from floa_app.settings.model import validate
-from floa_app.tensor_files import write_tensors
+from floa_app.support.errors import InputError
+from floa_app.support.tensor_files import write_tensors
 
 V1 = Path(__file__).parent / "release/v1"
 FRAME = patients().assign(Patient=[f"P{k // 5}" for k in range(300)])

@@ -14,9 +14,9 @@ import psutil
 import pytest
 from conftest import PROJECT
 
-from floa_app.errors import InputError
 from floa_app.settings.model import validate
 from floa_app.simulation.cluster import Machine
+from floa_app.support.errors import InputError
 from floa_app.sweeps import algorithms
 from floa_app.sweeps.plan import presets
 from floa_app.sweeps.pool import Share

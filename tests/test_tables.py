@@ -11,8 +11,8 @@ from helpers import assert_close
 
 from floa_app.data.loading import load_data
 from floa_app.data.tables import files, pruning
-from floa_app.errors import InputError
 from floa_app.settings.model import validate
+from floa_app.support.errors import InputError
 from strategies.rules import RULES
 
 CLEAN = "speed,site,state\n1.5,north,ok\n1000.5,south,bad\n?,north,ok\n-0.5,,bad\n"

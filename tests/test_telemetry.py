@@ -10,8 +10,8 @@ import pytest
 
 from floa_app.settings.model import Settings
 from floa_app.simulation import launcher
+from floa_app.support.telemetry import quiet_environment
 from floa_app.sweeps import pool
-from floa_app.telemetry import quiet_environment
 
 # What the two themselves make of an environment. Any request would end the process.
 ASK = """

@@ -24,7 +24,7 @@ from floa_app.deploy.assembly import assemble_party
 from floa_app.deploy.node import DeployedNode
 from floa_app.deploy.party import Party
 from floa_app.deploy.supernode import vetted
-from floa_app.errors import InputError
+from floa_app.support.errors import InputError
 from strategies.audit import signing
 from strategies.audit.messages import AuditRequest
 from strategies.protocol.packets import Failure, Packet

@@ -9,9 +9,9 @@ import pytest
 from helpers import assert_close
 
 from floa_app.data.loading import load_data
-from floa_app.errors import InputError
 from floa_app.settings.model import validate
 from floa_app.settings.reading import read_arguments
+from floa_app.support.errors import InputError
 
 COUNT = 40
 AGES = [20 + 7 * k % 31 for k in range(COUNT)]

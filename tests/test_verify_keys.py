@@ -36,7 +36,7 @@ def amend(path, changes):
 def rewrite(run, signers, named, **signed):
     """Give each round to device 0, signed by that round's `signers`, and mend all hashes."""
     old = map(json.loads, (run / "audit.jsonl").read_text().splitlines())
-    head, chained = trail.Head(), []
+    head, chained = trail.LogEnd(), []
     for round_, group in groupby(old, key=lambda line: line["round"]):
         lines = [{k: v for k, v in line.items() if k not in ("line", "hash")} for line in group]
         header = lines[0]["verdicts"]["auditor-0"] | {"scores": [1, 0, 0], "scales": [1, 0, 0]}

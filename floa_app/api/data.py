@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset, TensorDataset, default_collate
 
 from floa_app.data.fields import packed
-from floa_app.errors import InputError, blame
+from floa_app.support.errors import InputError, blame
 
 LABEL = "label"
 

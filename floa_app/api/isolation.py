@@ -12,8 +12,8 @@ import numpy as np
 import torch
 
 from floa_app.assembly import given
-from floa_app.errors import InputError, RunError
-from floa_app.own_code import own_error, stops_at_own_errors
+from floa_app.support.errors import InputError, RunError
+from floa_app.support.own_code import own_error, stops_at_own_errors
 
 _Draws = tuple[Any, Any, torch.Tensor]
 

@@ -25,9 +25,9 @@ from floa_app.api.isolation import Scope
 from floa_app.assembly.functions import as_factory, is_plain
 from floa_app.assembly.given import PREFIX, Given
 from floa_app.data.cache import cache_folder
-from floa_app.errors import InputError, blame
 from floa_app.settings.lists import joined
 from floa_app.settings.reading import with_canonical_keys
+from floa_app.support.errors import InputError, blame
 from floa_app.task import Task
 from floa_app.training.trainers import Trainer
 from strategies.rules import Rule

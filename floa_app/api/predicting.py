@@ -18,11 +18,11 @@ from floa_app.api.data import as_array, collated, write_arrays, write_table
 from floa_app.api.isolation import Scope
 from floa_app.data.schema import shown_classes
 from floa_app.data.tables.headers import tidy
-from floa_app.errors import InputError, blame
 from floa_app.parties.experiment import Experiment
 from floa_app.serving.prediction import predicted
 from floa_app.serving.saved import SavedModel
 from floa_app.settings.model import Settings
+from floa_app.support.errors import InputError, blame
 from floa_app.training.network import Network
 from strategies.protocol.global_model import GlobalModel
 

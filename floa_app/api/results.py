@@ -14,11 +14,11 @@ from floa_app.api.isolation import Scope
 from floa_app.api.keywords import factory_of
 from floa_app.api.predicting import Predictor
 from floa_app.assembly.given import Given
-from floa_app.errors import blame
 from floa_app.reports import results as stored
 from floa_app.runs.devices import device_rows
 from floa_app.runs.folder import Line, RunFolder
 from floa_app.serving.saved import SavedModel
+from floa_app.support.errors import blame
 from floa_app.sweeps.grid import label_of
 
 _MAIN_FIGURES = ("accuracy", "r2", "perplexity", "root-accuracy", "root-r2", "root-perplexity")
@@ -193,7 +193,7 @@ def _devices(folder: RunFolder) -> pd.DataFrame:
     return table.assign(name=table["name"].str.replace(r"^'(?=[=+\-@])", "", regex=True))
 
 
-def _place(cell: stored.Result) -> Line:
+def _place(cell: stored.Reported) -> Line:
     """A label that is a setting's value comes in that value's type."""
     values = cell.settings.as_config()
     return {
@@ -202,7 +202,7 @@ def _place(cell: stored.Result) -> Line:
     }
 
 
-def _outcome(cell: stored.Result, is_kept: bool) -> Line:
+def _outcome(cell: stored.Reported, is_kept: bool) -> Line:
     where = {"folder": cell.folder.path if cell.folder else None} if is_kept else {}
     return {"status": cell.status, **cell.summary, **where}
 

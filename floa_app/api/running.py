@@ -13,7 +13,6 @@ from floa_app.api.isolation import Scope
 from floa_app.api.keywords import Translator
 from floa_app.api.predicting import Predictor, labels_in, snapshot
 from floa_app.api.results import Result, Round
-from floa_app.errors import InputError
 from floa_app.runs.display import Display, for_standard_output
 from floa_app.runs.folder import RunFolder
 from floa_app.runs.loop import Run
@@ -21,6 +20,7 @@ from floa_app.serving.saved import SavedModel
 from floa_app.settings.model import Settings, canonical_key, validate
 from floa_app.settings.reading import read_file, with_canonical_keys
 from floa_app.simulation.starting import engine_of, prepare, run_locally
+from floa_app.support.errors import InputError
 from strategies.protocol.global_model import GlobalModel
 
 

@@ -17,14 +17,14 @@ from floa_app.api.keywords import Translator, Values, label_for
 from floa_app.api.results import SweepResult
 from floa_app.api.running import keeps_folder
 from floa_app.assembly.given import Given
-from floa_app.errors import InputError
 from floa_app.settings.model import Trait, keys_of
 from floa_app.settings.reading import with_canonical_keys
+from floa_app.support.errors import InputError
 from floa_app.sweeps.grid import Axis, label_of
-from floa_app.sweeps.plan import Layout, Plan
+from floa_app.sweeps.plan import Plan, ReportLayout
 from floa_app.sweeps.progress import say
 from floa_app.sweeps.sweep import Sweep
-from floa_app.sweeps.worker import Job, run_job
+from floa_app.sweeps.worker import CellJob, run_job
 
 
 def sweep(
@@ -97,7 +97,7 @@ def _planned(grid: Any, small: bool, keywords: Values, translator: Translator) -
     if both := sorted(axes.keys() & plain.keys()):
         raise InputError(f"{both[0]} is set twice")
     if not is_file:
-        return Sweep(Plan("sweep", "Sweep", "run", plain, axes, Layout()))
+        return Sweep(Plan("sweep", "Sweep", "run", plain, axes, ReportLayout()))
     planned = Sweep.read(os.fspath(grid), small=small)
     own = planned.plan.grid
     for name in own.keys() & (axes.keys() | plain.keys()):  # as KEY=VALUE picks from an axis
@@ -149,7 +149,7 @@ class _Workers:
     slots: int
     objects: dict[str, Given]
 
-    def run(self, jobs: Sequence[Job]) -> Iterator[Job]:
+    def run(self, jobs: Sequence[CellJob]) -> Iterator[CellJob]:
         if self.slots == 1:
             return (_work(job, self.objects) for job in jobs)
         for own in self.objects.values():
@@ -158,7 +158,7 @@ class _Workers:
         return iter(parallel(joblib.delayed(_work)(job, self.objects) for job in jobs))
 
 
-def _work(job: Job, objects: dict[str, Given]) -> Job:
+def _work(job: CellJob, objects: dict[str, Given]) -> CellJob:
     with (scope := Scope(objects)).entered():
         scope.seed(job.cell.settings.seed)
         run_job(job)

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor, nn
 
-from floa_app.memory import require_memory
+from floa_app.support.memory import require_memory
 from floa_app.training.network import Network
 from floa_app.training.recipe import Recipe
 

@@ -5,9 +5,9 @@ import torch
 from floa_app.data.examples import Data
 from floa_app.data.names import positions_of
 from floa_app.data.schema import shown_classes
-from floa_app.errors import InputError
 from floa_app.settings.lists import joined
 from floa_app.settings.model import Settings
+from floa_app.support.errors import InputError
 
 
 def with_positive_class(settings: Settings, data: Data) -> Settings:

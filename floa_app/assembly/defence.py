@@ -8,12 +8,12 @@ from functools import cache, partial
 from floa_app.assembly.plugins import Factory, create, find
 from floa_app.assembly.privacy import check_private
 from floa_app.cleansing.rule import Cleansed
-from floa_app.errors import InputError, blame
 from floa_app.parties.threats import Threats
 from floa_app.settings.model import Settings
 from floa_app.settings.options import parameters_of, parse_options
+from floa_app.support.errors import InputError, blame
 from floa_app.training.trainers import TRAINERS, Trainer
-from floa_app.training.trainers.floa import FLOA
+from floa_app.training.trainers.floa import FLOATrainer
 from floa_app.training.trainers.momentum import WithMomentum
 from strategies.rules import RULES, STEPS, CannotAggregateError, Rule
 from strategies.rules.composition import FollowingCount, chain
@@ -103,7 +103,7 @@ def _alpha(settings: Settings, factory: Factory) -> float:
         return settings.alpha
     with blame(f"trainer {settings.trainer}"):
         own = getattr(parameters_of(factory).get("alpha"), "default", None)
-    return own if isinstance(own, int | float) and own > 0 else FLOA.alpha
+    return own if isinstance(own, int | float) and own > 0 else FLOATrainer.alpha
 
 
 def build_optimizer(settings: Settings) -> ServerStep:

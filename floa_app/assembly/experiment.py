@@ -10,10 +10,10 @@ from floa_app.assembly.threats import build_threats, named_attackers
 from floa_app.data.examples import Data
 from floa_app.data.schema import Schema
 from floa_app.data.split import Split, SplitPlan
-from floa_app.errors import InputError, blame
 from floa_app.parties.experiment import Experiment
 from floa_app.parties.threats import Threats
 from floa_app.settings.model import Settings
+from floa_app.support.errors import InputError, blame
 from floa_app.training.allocator import keep_freed_memory
 from floa_app.training.learner import Learner
 from floa_app.training.network import seeded

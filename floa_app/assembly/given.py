@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
 
-from floa_app.errors import InputError
+from floa_app.support.errors import InputError
 
 PREFIX = "python:"
 

@@ -10,11 +10,11 @@ from typing import Any
 
 from floa_app.assembly import given
 from floa_app.assembly.functions import as_factory, is_plain
-from floa_app.errors import InputError, blame, unknown
 from floa_app.pretrained.opening import is_pretrained
 from floa_app.settings.lists import items_of
 from floa_app.settings.model import Settings
 from floa_app.settings.options import bind, parse_options
+from floa_app.support.errors import InputError, blame, unknown
 
 Factory = Callable[..., Any]
 

@@ -2,8 +2,8 @@
 
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from floa_app.errors import InputError, blame
 from floa_app.settings.model import Settings
+from floa_app.support.errors import InputError, blame
 from floa_app.training.budget import Budget, rounds_to_plan
 from floa_app.training.network import Network
 from strategies.private.contributors import MOST_DEVICES, require_private

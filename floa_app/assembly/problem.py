@@ -18,13 +18,13 @@ from floa_app.data.holdout import hold_out
 from floa_app.data.loading import is_table, load_data, require_known, with_own_root
 from floa_app.data.schema import Schema
 from floa_app.data.stored import initial_model_file, require_same_classes
-from floa_app.errors import InputError, blame
 from floa_app.models import MODELS
 from floa_app.pretrained.inputs import adapted, converter
 from floa_app.pretrained.modules import module_for, word_loss
 from floa_app.pretrained.opening import check_pretrained, is_pretrained
 from floa_app.settings.model import Settings
 from floa_app.settings.options import parameters_of
+from floa_app.support.errors import InputError, blame
 from floa_app.task import Task
 from floa_app.training.batches import Batch
 from floa_app.training.evaluation import Metrics

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from floa_app.cli.reporting import SettingsArguments, reporting
-from floa_app.errors import InputError
+from floa_app.support.errors import InputError
 
 if TYPE_CHECKING:
     from floa_app.deploy.party import Party

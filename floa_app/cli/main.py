@@ -117,7 +117,7 @@ def sweep(
 ) -> None:
     """Run a grid of settings in parallel, and report it. Finished cells are skipped."""
     with reporting():
-        from floa_app.errors import RunError
+        from floa_app.support.errors import RunError
         from floa_app.sweeps.pool import Share
         from floa_app.sweeps.sweep import Shard, Sweep
 

@@ -9,8 +9,8 @@ from typing import Annotated
 
 import typer
 
-from floa_app.errors import InputError, describe
-from floa_app.own_code import own_error, own_frames
+from floa_app.support.errors import InputError, describe
+from floa_app.support.own_code import own_error, own_frames
 
 SettingsArguments = Annotated[
     list[str] | None, typer.Argument(metavar="[FILE.toml] [KEY=VALUE]...", show_default=False)

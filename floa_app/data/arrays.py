@@ -12,9 +12,9 @@ from floa_app.data.examples import Data, TensorExamples, concatenated, of_exampl
 from floa_app.data.holdout import hold_out
 from floa_app.data.site_files import SiteFiles
 from floa_app.data.sites import Division
-from floa_app.errors import InputError, blame
-from floa_app.memory import require_memory
 from floa_app.settings.model import Settings
+from floa_app.support.errors import InputError, blame
+from floa_app.support.memory import require_memory
 
 
 def read_array(path: Path, name: str) -> Tensor:

@@ -14,8 +14,8 @@ from floa_app.data.decoding import Decoder
 from floa_app.data.examples import Data
 from floa_app.data.folders import walk
 from floa_app.data.images import Images, standardised
-from floa_app.errors import InputError
-from floa_app.tensor_files import read_tensors, write_tensors
+from floa_app.support.errors import InputError
+from floa_app.support.tensor_files import read_tensors, write_tensors
 
 _VERSION = 2
 _FOLDERS = "images", "features", "detectors", "given"

@@ -17,8 +17,8 @@ from floa_app.data.pictures import (
     read_as_bytes,
     read_picture,
 )
-from floa_app.errors import InputError, blame
-from floa_app.memory import require_memory
+from floa_app.support.errors import InputError, blame
+from floa_app.support.memory import require_memory
 
 LARGEST_DECODED = 16 * 2**30
 WHITE = 255

@@ -12,7 +12,7 @@ from torch.utils.data import TensorDataset, default_collate
 
 from floa_app.data.fields import fields_of, packed
 from floa_app.data.sites import NO_SITE, Sites
-from floa_app.errors import InputError
+from floa_app.support.errors import InputError
 
 _MOST_CLASSES = 10_000_000
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from floa_app.errors import InputError
+from floa_app.support.errors import InputError
 
 Fields = Sequence[Mapping[str, Any]]
 

@@ -9,7 +9,7 @@ import numpy as np
 from floa_app.data.decoding import Decoder
 from floa_app.data.images import Images, Pair
 from floa_app.data.names import folded
-from floa_app.errors import InputError
+from floa_app.support.errors import InputError
 
 TEST_NAMES = ("test", "val", "valid", "validation")
 _SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")

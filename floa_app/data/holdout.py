@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from floa_app.errors import InputError
+from floa_app.support.errors import InputError
 
 _EVERY = 5
 

@@ -10,7 +10,7 @@ from PIL import Image
 from floa_app.data.decoding import Decoder
 from floa_app.data.folders import TEST_NAMES
 from floa_app.data.images import Images, Pair
-from floa_app.errors import InputError, blame, unknown
+from floa_app.support.errors import InputError, blame, unknown
 
 
 def read_hub(repository: str, subset: str, label: str, decoder: Decoder) -> Images:

@@ -13,8 +13,8 @@ from floa_app.data.folders import read_classes, read_folder
 from floa_app.data.hub import read_hub
 from floa_app.data.images import Images
 from floa_app.data.named import IMAGE_SETS
-from floa_app.errors import InputError, blame
 from floa_app.settings.model import Settings
+from floa_app.support.errors import InputError, blame
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/[\w.-]+)(?::(.+))?")
 _NO_HUB_ID = (".csv", ".xlsx", ".parquet", ".gz")

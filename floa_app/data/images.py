@@ -10,7 +10,7 @@ import torch
 from floa_app.data.decoding import fitted, require_room_for_images
 from floa_app.data.examples import Data, TensorExamples
 from floa_app.data.holdout import hold_out
-from floa_app.errors import InputError
+from floa_app.support.errors import InputError
 
 Pair = tuple[np.ndarray, np.ndarray]
 """Images as `(n, channels, height, width)` from 0 to 255, and their labels."""

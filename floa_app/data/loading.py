@@ -12,9 +12,9 @@ from floa_app.data.image_sets import load_images
 from floa_app.data.schema import Schema, read_own_data
 from floa_app.data.site_files import TABLE_SUFFIXES, SiteFiles, kind_of
 from floa_app.data.site_images import load_site_images
-from floa_app.errors import InputError, blame, unknown
 from floa_app.settings.benchmarks import BENCHMARKS, TABLE_BENCHMARKS, canonical_name
 from floa_app.settings.model import Settings
+from floa_app.support.errors import InputError, blame, unknown
 
 
 def is_table(dataset: str) -> bool:

@@ -10,7 +10,7 @@ from floa_app.data.decoding import Decoder
 from floa_app.data.folders import read_folder
 from floa_app.data.hub import read_hub
 from floa_app.data.images import Images
-from floa_app.errors import InputError
+from floa_app.support.errors import InputError
 
 Reader = Callable[[Path], Images | None]
 

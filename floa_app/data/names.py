@@ -4,8 +4,8 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from unicodedata import normalize
 
-from floa_app.errors import unknown
 from floa_app.settings.lists import items_of
+from floa_app.support.errors import unknown
 
 _MOST_COMMAS = 5  # in one name that is not quoted
 _MOST_LISTED = 5

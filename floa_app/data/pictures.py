@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image, ImageOps
 from PIL.ExifTags import Base as Tag
 
-from floa_app.errors import InputError
+from floa_app.support.errors import InputError
 
 DEPTHS = EIGHT_BIT, SIXTEEN_BIT, THIRTY_TWO_BIT, FLOAT = "8-bit", "16-bit", "32-bit", "float"
 

@@ -13,7 +13,7 @@ import numpy as np
 from floa_app.data.decoding import Decoder
 from floa_app.data.folders import read_classes
 from floa_app.data.images import Images, Pair
-from floa_app.errors import InputError, blame
+from floa_app.support.errors import InputError, blame
 
 DIGITS = tuple("0123456789")
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from floa_app.data.arrays import read_arrays
 from floa_app.data.examples import Data, Examples, TensorExamples
 from floa_app.data.image_sets import own_images
-from floa_app.errors import InputError, blame
+from floa_app.support.errors import InputError, blame
 
 Schema = Mapping[str, Any]
 

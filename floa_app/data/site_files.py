@@ -10,8 +10,8 @@ import numpy as np
 from floa_app.data.folders import TEST_NAMES, children
 from floa_app.data.names import folded, in_natural_order, positions_of
 from floa_app.data.sites import Division, divide
-from floa_app.errors import InputError
 from floa_app.settings.model import Settings
+from floa_app.support.errors import InputError
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".data", ".parquet", ".xlsx")
 

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from floa_app.data.holdout import hold_out_groups, hold_out_within
-from floa_app.errors import InputError
+from floa_app.support.errors import InputError
 
 NO_SITE = -1
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from floa_app.data.holdout import needed_back
 from floa_app.data.sites import rows_by_site
-from floa_app.errors import InputError
+from floa_app.support.errors import InputError
 from strategies.seeding import derive_seed
 
 Rows = np.ndarray

@@ -8,8 +8,8 @@ import safetensors
 from floa_app.data.examples import Data
 from floa_app.data.names import listed
 from floa_app.data.schema import Schema
-from floa_app.errors import InputError, blame
 from floa_app.settings.model import Settings
+from floa_app.support.errors import InputError, blame
 
 
 def initial_model_file(settings: Settings) -> Path:

@@ -13,11 +13,11 @@ from floa_app.assembly.threats import build_threats
 from floa_app.data.schema import data_of, read_own_data, stand_in_data
 from floa_app.data.split import Split
 from floa_app.deploy.party import Config, Party
-from floa_app.errors import InputError, blame
 from floa_app.parties.experiment import Experiment
 from floa_app.parties.threats import Threats
 from floa_app.pretrained.inputs import converter
 from floa_app.settings.model import Settings
+from floa_app.support.errors import InputError, blame
 from floa_app.training.placement import accelerator
 from strategies.sampling import round_size
 

@@ -15,8 +15,8 @@ from cryptography.hazmat.primitives.serialization import Encoding, PrivateFormat
 
 from floa_app.deploy.keys import write_secret
 from floa_app.deploy.party import Party
-from floa_app.errors import InputError, blame
-from floa_app.files import replacing
+from floa_app.support.errors import InputError, blame
+from floa_app.support.files import replacing
 
 NOTICE = timedelta(days=30)
 

@@ -19,11 +19,11 @@ from floa_app.assembly.privacy import require_own_root
 from floa_app.data.examples import Examples
 from floa_app.deploy import certificates, membership, templates
 from floa_app.deploy.party import FORMAT_VERSION, Config, Party, Roster
-from floa_app.errors import InputError
-from floa_app.files import write_json
-from floa_app.flower_apps import hash_of, write_app
 from floa_app.parties.experiment import Experiment
 from floa_app.settings.model import Settings, Trait, keys_of, validate_as
+from floa_app.support.errors import InputError
+from floa_app.support.files import write_json
+from floa_app.support.flower_apps import hash_of, write_app
 
 _SUPERLINK_PORT = 39100
 _ROUND_TIMEOUT = 600.0

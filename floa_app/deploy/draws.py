@@ -5,8 +5,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from floa_app.errors import blame
-from floa_app.files import read_json, replacing
+from floa_app.support.errors import blame
+from floa_app.support.files import read_json, replacing
 from strategies.seeding import secret_seed
 
 FORMAT_VERSION = 1

@@ -32,8 +32,8 @@ from flwr.supercore.inflatable.inflatable_object import get_object_id, iterate_o
 from flwr.supercore.inflatable.inflatable_utils import validate_object_content
 from flwr.superlink.servicer.fleet.fleet_handlers import push_messages, push_object
 
-from floa_app.errors import describe
-from floa_app.files import write_json
+from floa_app.support.errors import describe
+from floa_app.support.files import write_json
 
 _SPARE_BYTES = 1 << 22
 _IN_MEMORY = 1 << 20

@@ -11,9 +11,9 @@ from pydantic import Field
 
 from floa_app.deploy import keys, membership
 from floa_app.deploy.party import NAME, Member, Party, Record
-from floa_app.errors import InputError, blame
-from floa_app.files import read_json, write_json
 from floa_app.settings.model import validate_as
+from floa_app.support.errors import InputError, blame
+from floa_app.support.files import read_json, write_json
 from strategies.audit.succession import endorse, is_endorsed
 from strategies.private.keys import make_auditor_key
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from floa_app.files import write_json
+from floa_app.support.files import write_json
 
 FORMAT_VERSION = 1
 

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from logging.handlers import RotatingFileHandler
 
 from floa_app.deploy.party import Party
-from floa_app.spreadsheets import one_line
+from floa_app.support.spreadsheets import one_line
 
 _OLDER_FILES = 2
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")

@@ -9,9 +9,9 @@ from filelock import FileLock
 
 from floa_app.deploy import keys, templates
 from floa_app.deploy.party import Config, Member, Party, Roster
-from floa_app.errors import InputError, unknown
-from floa_app.files import write_json
 from floa_app.settings.model import validate_as
+from floa_app.support.errors import InputError, unknown
+from floa_app.support.files import write_json
 from strategies.private.keys import PUBLIC_KEY, make_auditor_key
 
 _FIRST_NODE_PORT = 39101

@@ -18,7 +18,6 @@ from floa_app.deploy.keys import read_signing_key
 from floa_app.deploy.party import FIGURES, RELEASE, Config, Party
 from floa_app.deploy.pieces import Gathering
 from floa_app.deploy.trouble import Trouble, TroubleError, told_as
-from floa_app.files import write_json
 from floa_app.parties import auditor
 from floa_app.parties.accounts import SPENT, AccountFile, rounds_left
 from floa_app.parties.device import Devices
@@ -27,6 +26,7 @@ from floa_app.parties.experiment import Experiment
 from floa_app.parties.secrecy import ACCOUNT, Real
 from floa_app.runs import measures
 from floa_app.settings.model import validate_as
+from floa_app.support.files import write_json
 from strategies.audit import signing
 from strategies.protocol.global_model import GlobalModel
 from strategies.protocol.packets import Failure, Packet

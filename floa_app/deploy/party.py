@@ -13,11 +13,11 @@ from typing import Any, Literal
 import tomli_w
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
-from floa_app.errors import InputError, RunError, blame
-from floa_app.files import read_json
 from floa_app.settings.model import Settings, Trait, keys_of, validate_as
 from floa_app.settings.reading import read_toml, with_canonical_keys
 from floa_app.settings.stored import stored_settings
+from floa_app.support.errors import InputError, RunError, blame
+from floa_app.support.files import read_json
 
 FORMAT_VERSION = 2
 """Of a federation: its `party.toml` and `schema.json`, and so its `settings.toml`."""

@@ -7,7 +7,7 @@ from email.utils import parsedate_to_datetime
 from http.client import HTTPException, HTTPSConnection
 
 from floa_app.deploy.party import Party
-from floa_app.errors import InputError
+from floa_app.support.errors import InputError
 
 # Flower allows 5 and 305 s, and the server tells its time in whole seconds.
 _MOST_AHEAD, _MOST_BEHIND = 4.0, 300.0

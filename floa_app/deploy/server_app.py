@@ -13,13 +13,13 @@ from floa_app.deploy.draws import secret_seed_of
 from floa_app.deploy.live import Live
 from floa_app.deploy.party import Party
 from floa_app.deploy.transport import DeployedNodes
-from floa_app.errors import InputError
 from floa_app.parties.secrecy import Real
 from floa_app.runs.flower_log import failures_logged, log_display
 from floa_app.runs.folder import RunFolder
 from floa_app.runs.loop import Run
 from floa_app.runs.resuming import resumed_settings
 from floa_app.runs.rounds import Engine
+from floa_app.support.errors import InputError
 from floa_app.training.state import MemoryStore
 
 _NO_NEW_BUDGET = (

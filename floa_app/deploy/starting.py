@@ -20,8 +20,8 @@ from floa_app.deploy.logs import Log
 from floa_app.deploy.membership import make_private
 from floa_app.deploy.party import Party
 from floa_app.deploy.reaching import require_server
-from floa_app.errors import InputError, RunError, blame, describe
-from floa_app.processes import is_listening, running, search_path, wait_for_port
+from floa_app.support.errors import InputError, RunError, blame, describe
+from floa_app.support.processes import is_listening, running, search_path, wait_for_port
 
 START_LOCK = ".start.lock"
 

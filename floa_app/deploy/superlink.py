@@ -14,7 +14,7 @@ from flwr.superlink.servicer.fleet import fleet_handlers
 
 from floa_app.deploy.gate import Gate
 from floa_app.deploy.waiting_room import WaitingRoom
-from floa_app.errors import describe
+from floa_app.support.errors import describe
 
 
 def _logging_failure(store: Callable[..., None], *arguments: object) -> None:

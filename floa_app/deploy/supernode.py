@@ -36,7 +36,7 @@ from floa_app.deploy.keys import public_text
 from floa_app.deploy.live import Live
 from floa_app.deploy.party import Party
 from floa_app.deploy.worker import Worker
-from floa_app.errors import describe
+from floa_app.support.errors import describe
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.2, 3.0
 _TIME_TO_BE_MISSED = 2.0  # the server asks for replies at least once a second

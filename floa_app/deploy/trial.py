@@ -12,10 +12,10 @@ import tomli_w
 from floa_app.deploy.party import Party
 from floa_app.deploy.starting import start_server, started
 from floa_app.deploy.templates import DOWNLOADS
-from floa_app.errors import InputError
 from floa_app.parties.secrecy import ACCOUNT
-from floa_app.processes import free_port, running, search_path
 from floa_app.settings.reading import read_toml
+from floa_app.support.errors import InputError
+from floa_app.support.processes import free_port, running, search_path
 
 _NOT_COPIED = ("flwr", "run", "state", "*.log*", "status.json", ACCOUNT, DOWNLOADS)
 

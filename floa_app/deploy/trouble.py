@@ -10,8 +10,8 @@ from enum import StrEnum
 
 import torch
 
-from floa_app.errors import describe
 from floa_app.parties import accounts
+from floa_app.support.errors import describe
 from strategies.audit import divergence
 from strategies.protocol.packets import RefusedError
 from strategies.rules import CannotAggregateError

@@ -28,7 +28,7 @@ from flwr.supernode.runtime.run_clientapp import pull_task_input, push_message, 
 
 from floa_app.deploy.live import Live
 from floa_app.deploy.trouble import Trouble, TroubleError, told_as
-from floa_app.spreadsheets import one_line
+from floa_app.support.spreadsheets import one_line
 
 
 @dataclass

@@ -9,8 +9,8 @@ from typing import Protocol
 
 import torch
 
-from floa_app.errors import blame
-from floa_app.files import read_json, replacing
+from floa_app.support.errors import blame
+from floa_app.support.files import read_json, replacing
 from floa_app.training.budget import Budget, Spending
 from floa_app.training.state import StateStore
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 import attacks
-from floa_app.own_code import survived
 from floa_app.parties.accounts import SPENT, pay
 from floa_app.parties.experiment import Experiment
+from floa_app.support.own_code import survived
 from floa_app.training.batches import Job, Noise
 from floa_app.training.learner import Trained
 from floa_app.training.state import StateStore

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from floa_app.tensor_files import read_tensors, write_tensors
+from floa_app.support.tensor_files import read_tensors, write_tensors
 from floa_app.training.state import MemoryStore, State, needed, newest
 
 FORMAT_VERSION = 1

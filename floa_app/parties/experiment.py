@@ -12,9 +12,9 @@ from torch import Tensor
 import attacks
 from floa_app.data.examples import Data
 from floa_app.data.split import Split
-from floa_app.errors import blame
 from floa_app.parties.secrecy import Real, Secrecy, Simulated, SimulatedOnOwnData
 from floa_app.parties.threats import Threat, Threats
+from floa_app.support.errors import blame
 from floa_app.training.batches import Job
 from floa_app.training.evaluation import Metrics
 from floa_app.training.learner import Learner, Trained

@@ -10,8 +10,8 @@ from typing import Protocol
 
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 
-from floa_app.errors import InputError, blame
 from floa_app.parties.accounts import Account, AccountFile, SeededAccount
+from floa_app.support.errors import InputError, blame
 from floa_app.training.state import StateStore
 from strategies.private import keys, ledger
 from strategies.private.keystream import SEED_SIZE, repeatable_seed

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from floa_app.memory import memory_of
 from floa_app.parties.disk_store import BufferedStore, DiskStore
 from floa_app.parties.experiment import Experiment
+from floa_app.support.memory import memory_of
 from floa_app.training.state import StateStore
 
 

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 from torch import Tensor, nn
 
-from floa_app.errors import InputError
-from floa_app.memory import require_memory
+from floa_app.support.errors import InputError
+from floa_app.support.memory import require_memory
 from strategies.protocol.packets import digest
 
 if TYPE_CHECKING:  # the hub's client is an extra

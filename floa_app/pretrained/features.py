@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from floa_app.data.cache import cache_folder, keep
-from floa_app.errors import InputError
 from floa_app.pretrained.backbone import Backbone
-from floa_app.tensor_files import read_tensors
+from floa_app.support.errors import InputError
+from floa_app.support.tensor_files import read_tensors
 from strategies.protocol.packets import digest
 
 _VERSION = 2

@@ -26,7 +26,7 @@ from huggingface_hub.utils import (
     enable_progress_bars,
 )
 
-from floa_app.errors import InputError, describe
+from floa_app.support.errors import InputError, describe
 
 CONFIG = "config.json"
 

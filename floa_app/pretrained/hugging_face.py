@@ -15,9 +15,9 @@ from transformers.integrations import hub_kernels
 from transformers.utils import logging
 
 from floa_app.data.texts import TEXT_BYTES, texts_of
-from floa_app.errors import InputError
 from floa_app.pretrained.backbone import Backbone, require_room
 from floa_app.pretrained.hub import CONFIG, Source
+from floa_app.support.errors import InputError
 
 _TOKENIZER_FILES = (
     "tokenizer.json",

@@ -10,11 +10,11 @@ from torch import Tensor
 from floa_app.data.examples import Data, Examples, TensorExamples
 from floa_app.data.schema import Schema
 from floa_app.data.texts import as_bytes, texts_of
-from floa_app.errors import InputError, blame
 from floa_app.pretrained.backbone import Backbone
 from floa_app.pretrained.features import features_of
 from floa_app.pretrained.opening import frozen_backbone
 from floa_app.settings.model import Settings
+from floa_app.support.errors import InputError, blame
 from floa_app.training.placement import accelerator
 
 Convert = Callable[[Tensor], Tensor]

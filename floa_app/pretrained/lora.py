@@ -17,9 +17,9 @@ from torch import Tensor, nn
 from torch.nn.functional import layer_norm
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from floa_app.errors import RunError
-from floa_app.files import sync
 from floa_app.pretrained.backbone import Backbone
+from floa_app.support.errors import RunError
+from floa_app.support.files import sync
 
 _MODEL_CARD = "README.md"
 """peft's blank form, which names the cache's path."""

@@ -8,10 +8,10 @@ from importlib.util import find_spec
 
 from floa_app.data.cache import fingerprint
 from floa_app.data.schema import Schema
-from floa_app.errors import InputError, blame
 from floa_app.pretrained.backbone import LONGEST_TEXT, Backbone
 from floa_app.settings.model import Settings
 from floa_app.settings.options import bind, parse_options
+from floa_app.support.errors import InputError, blame
 from floa_app.training.network import seeded
 
 _LIBRARIES = {

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from floa_app.errors import InputError
 from floa_app.pretrained.backbone import Backbone, require_room
 from floa_app.pretrained.hub import CONFIG, Source
+from floa_app.support.errors import InputError
 
 
 class ImageBackbone(Backbone):

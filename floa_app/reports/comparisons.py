@@ -21,7 +21,7 @@ from floa_app.reports.drawing import (
 from floa_app.reports.entries import Number, entry_of, gap_in
 from floa_app.reports.heat_maps import entries_of
 from floa_app.reports.measures import Measure
-from floa_app.reports.panels import Group, Panel, number_in
+from floa_app.reports.panels import Facet, Group, number_in
 
 _SEEDS_FOR_A_BOX = 5
 _WIDE_RANGE = 1000
@@ -29,7 +29,7 @@ _MARKERS_ON_A_LINE = 4
 _MOST_LINES_IN_A_COLUMN = 10
 
 
-def curves(panel: Panel, measure: Measure) -> Drawing | None:
+def curves(panel: Facet, measure: Measure) -> Drawing | None:
     """The mean by round, in a band from the lowest seed to the highest."""
     figure, every = _plots_of_lines(panel, list(panel.columns.values()))
     points: list[tuple[Any, ...]] = []
@@ -63,7 +63,7 @@ def curves(panel: Panel, measure: Measure) -> Drawing | None:
     return Drawing(figure, header, points)
 
 
-def _plots_of_lines(panel: Panel, titles: list[str]) -> tuple[Figure, list[Axes]]:
+def _plots_of_lines(panel: Facet, titles: list[str]) -> tuple[Figure, list[Axes]]:
     is_crowded = len(panel.rows) > _MOST_LINES_IN_A_COLUMN
     figure, every = small_multiples(titles, COLUMN - 0.2) if is_crowded else small_multiples(titles)
     for axes in every:
@@ -89,7 +89,7 @@ def _fit_scale(axes: Axes, values: np.ndarray) -> None:
         axes.yaxis.set_major_formatter("{x:g}")
 
 
-def trend(panel: Panel, measure: Measure) -> Drawing | None:
+def trend(panel: Facet, measure: Measure) -> Drawing | None:
     """The measure against the columns, if they are numbers. Crosses are the paper's figures."""
     numbers = [number_in(place[0]) if len(place) == 1 else None for place in panel.columns]
     if len(numbers) < 2 or None in numbers:
@@ -114,7 +114,7 @@ def trend(panel: Panel, measure: Measure) -> Drawing | None:
     return Drawing(figure, *entries_of(panel, measure))
 
 
-def boxes(panel: Panel, measure: Measure) -> Drawing | None:
+def boxes(panel: Facet, measure: Measure) -> Drawing | None:
     """Each seed's value as a point, over a box from the lower quartile to the upper."""
     if max(map(len, panel.groups.values())) < _SEEDS_FOR_A_BOX:
         return None

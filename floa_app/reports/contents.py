@@ -9,8 +9,8 @@ from floa_app.reports import comparisons, details, heat_maps
 from floa_app.reports.drawing import Drawing
 from floa_app.reports.entries import NOT_APPLICABLE, Table, entry_of
 from floa_app.reports.measures import Measure, measures_of
-from floa_app.reports.panels import Panel, panels_of
-from floa_app.reports.results import Result, Results
+from floa_app.reports.panels import Facet, panels_of
+from floa_app.reports.results import Reported, Results
 from floa_app.reports.tables import (
     Matrices,
     reasons_table,
@@ -48,7 +48,7 @@ class Contents:
         return measures_of(self.results)
 
     @cached_property
-    def panels(self) -> list[Panel]:
+    def panels(self) -> list[Facet]:
         return panels_of(self.results, self.measures[0])
 
     @cached_property
@@ -105,14 +105,14 @@ class Contents:
     def _has_figures(self) -> bool:
         return any(own.paper is not None for own in self.results.all)
 
-    def _drops(self, panel: Panel) -> list[Table]:
+    def _drops(self, panel: Facet) -> list[Table]:
         """With one attack, the main table has said it all."""
         table = self.matrices.drops(panel, self._name("drop", panel))
         return [table] if len(table.header) > 2 or self.measures[0].key != "accuracy" else []
 
     def _plots(
         self,
-        draw: Callable[[Panel, Measure], Drawing | None],
+        draw: Callable[[Facet, Measure], Drawing | None],
         measure: Measure,
         kind: str,
         note: str,
@@ -140,7 +140,7 @@ class Contents:
             if study == "run":
                 yield reasons_table(result, f"reasons-{number}")
 
-    def _detailed(self) -> list[Result]:
+    def _detailed(self) -> list[Reported]:
         """Each setting's first seed. Attacked ones come first, with each row taking its turn."""
         firsts = [
             own
@@ -151,7 +151,7 @@ class Contents:
         ]
         return sorted(firsts, key=lambda own: not own.attacked)
 
-    def _name(self, stem: str, panel: Panel) -> str:
+    def _name(self, stem: str, panel: Facet) -> str:
         """A file name that holds nothing but letters, digits and dashes."""
         number = next(k for k, own in enumerate(self.panels, start=1) if own is panel)
         plain = re.sub(r"[^a-z0-9]+", "-", stem.lower()).strip("-")[:60] or "measure"

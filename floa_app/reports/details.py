@@ -5,14 +5,14 @@ from matplotlib import colormaps
 from matplotlib.colors import ListedColormap
 
 from floa_app.reports.drawing import PAGE, Drawing, heat_map, sheet, short, widest
-from floa_app.reports.results import Result
+from floa_app.reports.results import Reported
 from floa_app.studies.bound.plot import bound_figure
 
 _MOST_PIXELS = 1000
 _MOST_MARKED = 20
 
 
-def trust(result: Result) -> Drawing | None:
+def trust(result: Reported) -> Drawing | None:
     """Each device's weight in each round, with those that ever attack in a block of their own."""
     lines = result.lines("audit.jsonl")
     if not lines:
@@ -70,7 +70,7 @@ def _label(device: int, names: dict[int, str]) -> str:
     return str(device) if name in ("", f"device-{device}") else f"{device} {name}"
 
 
-def importance(result: Result) -> Drawing:
+def importance(result: Reported) -> Drawing:
     found = result.summary["importance"]
     figure = sheet(PAGE, 2.1)
     values, *maps = figure.subplots(1, 3)
@@ -97,7 +97,7 @@ def importance(result: Result) -> Drawing:
     return Drawing(figure, ["series", "x", "y", "value"], points)
 
 
-def bound(result: Result) -> Drawing:
+def bound(result: Reported) -> Drawing:
     figure = bound_figure(found := result.summary["bound"])
     figure.set_size_inches(PAGE, 2.4)
     header = ["local-steps", "measured", "bound", "cost"]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from statistics import fmean, stdev
 
 from floa_app.reports.measures import Measure
-from floa_app.reports.results import Result
+from floa_app.reports.results import Reported
 
 NOT_APPLICABLE = "–"
 
@@ -50,18 +50,18 @@ def number_of(values: Sequence[float], digits: int, paper: float | None = None) 
     return Number(fmean(values), digits, stdev(values) if len(values) > 1 else None, paper)
 
 
-def gap_in(group: Sequence[Result]) -> Gap | None:
+def gap_in(group: Sequence[Reported]) -> Gap | None:
     counts = Counter(own.status for own in group if not own.has_result)
     marks = [f"{status} {count}/{len(group)}" for status, count in counts.items()]
     return Gap(", ".join(marks)) if marks else None
 
 
-def failures_in(group: Sequence[Result]) -> str:
+def failures_in(group: Sequence[Reported]) -> str:
     counts = Counter(own.summary["failure"] for own in group if "failure" in own.summary)
     return ", ".join(f"{kind} {count}/{len(group)}" for kind, count in counts.items())
 
 
-def entry_of(group: Sequence[Result], measure: Measure, with_paper: bool = False) -> Entry:
+def entry_of(group: Sequence[Reported], measure: Measure, with_paper: bool = False) -> Entry:
     paper = group[0].paper if with_paper and group else None
     if gap := gap_in(group):
         return gap if paper is None else Gap(f"{gap} ({paper:g})")

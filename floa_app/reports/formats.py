@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pylatexenc.latexencode import unicode_to_latex
 
 from floa_app.reports.entries import Entry, Number, Table
-from floa_app.spreadsheets import csv_text, inert, one_line
+from floa_app.support.spreadsheets import csv_text, inert, one_line
 
 _MARKUP = re.compile(r"[\\`*_\[\]<>|&$~#!]")
 

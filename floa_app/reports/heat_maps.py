@@ -21,14 +21,14 @@ from floa_app.reports.drawing import (
 )
 from floa_app.reports.entries import Entry, Number, entry_of, gap_in, number_of
 from floa_app.reports.measures import Measure
-from floa_app.reports.panels import Group, Panel
+from floa_app.reports.panels import Facet, Group
 
 _MOST_NAMED_CLASSES = 20
 _MOST_TALL_ROWS, _MOST_WIDE_COLUMNS = 12, 3
 _COLOUR_BAR = 0.45
 
 
-def entries_of(panel: Panel, measure: Measure) -> tuple[list[str], list[Sequence[object]]]:
+def entries_of(panel: Facet, measure: Measure) -> tuple[list[str], list[Sequence[object]]]:
     """The header and the rows of a figure that shows each entry of the panel."""
     rows: list[Sequence[object]] = []
     for row, name in panel.rows.items():
@@ -41,7 +41,7 @@ def entries_of(panel: Panel, measure: Measure) -> tuple[list[str], list[Sequence
     return [*panel.axis_names, "seeds", "mean", "sd", "paper", "note"], rows
 
 
-def matrix(panel: Panel, measure: Measure) -> Drawing | None:
+def matrix(panel: Facet, measure: Measure) -> Drawing | None:
     if len(panel.rows) < 2 or len(panel.columns) < 2:
         return None
     entries = [[entry_of(group, measure) for group in panel.row(row)] for row in panel.rows]
@@ -79,7 +79,7 @@ def _cell_text(entry: Entry, is_tall: bool) -> str:
     return shown.replace(" ", "\n") if is_tall else shown
 
 
-def by_class(panel: Panel) -> Drawing | None:
+def by_class(panel: Facet) -> Drawing | None:
     found = {place: _class_accuracies(group) for place, group in panel.groups.items()}
     if not (count := max(map(len, found.values()))):
         return None

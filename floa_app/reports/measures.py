@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from floa_app.errors import InputError, unknown
-from floa_app.reports.results import Result, Results
+from floa_app.reports.results import Reported, Results
+from floa_app.support.errors import InputError, unknown
 
 _BOOKKEEPING = {"format-version", "rounds", "seconds", "audit-lines", "model-round"}
 
@@ -17,7 +17,7 @@ class Measure:
     higher_is_better: bool | None = None
     """None if there is no worst case to show."""
 
-    def of(self, result: Result) -> float | None:
+    def of(self, result: Reported) -> float | None:
         value = result.summary.get(self.key)
         if value is None and self.key.startswith("final-"):
             value = (result.summary.get("final") or {}).get(self.key.removeprefix("final-"))

@@ -9,7 +9,7 @@ from floa_app.reports import comparisons, details, errors
 from floa_app.reports.contents import Contents, Item, Plot
 from floa_app.reports.entries import NOT_APPLICABLE, Entry, Number, Table
 from floa_app.reports.measures import Measure, measure_of
-from floa_app.reports.results import Result
+from floa_app.reports.results import Reported
 from floa_app.reports.tables import reasons_table
 from floa_app.runs.folder import Line
 from floa_app.runs.summary import ROOT, evaluation_in, model_round
@@ -28,7 +28,7 @@ class RunContents:
     """The same run as a sweep of one cell."""
 
     @property
-    def result(self) -> Result:
+    def result(self) -> Reported:
         return self.of_a_sweep.results.all[0]
 
     def sections(self) -> dict[str, list[Item]]:

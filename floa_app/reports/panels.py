@@ -7,16 +7,16 @@ from dataclasses import dataclass, field
 from floa_app.reports.entries import Gap, Number, entry_of
 from floa_app.reports.looks import Look, looks_of
 from floa_app.reports.measures import Measure
-from floa_app.reports.results import Result, Results
+from floa_app.reports.results import Reported, Results
 from floa_app.sweeps.grid import describe_labels
 
 Place = tuple[str, ...]
-Group = list[Result]
+Group = list[Reported]
 """The seeds of one setting."""
 
 
 @dataclass
-class Panel:
+class Facet:
     title: str
     row_axes: Sequence[str]
     column_axes: Sequence[str]
@@ -39,15 +39,15 @@ class Panel:
         return [self.groups.get((row, column), []) for row in self.rows]
 
 
-def panels_of(results: Results, main: Measure) -> list[Panel]:
+def panels_of(results: Results, main: Measure) -> list[Facet]:
     rows, columns = _arrangement(results)
     others = [name for name in results.axes if name not in (*rows, *columns, *_unshown(results))]
-    panels: dict[Place, Panel] = {}
+    panels: dict[Place, Facet] = {}
     strategies: dict[str, set[str]] = {}
     for result in sorted(results.all, key=lambda own: _order(own, columns, results)):
         row, column, place = (tuple(result.labels[a] for a in s) for s in (rows, columns, others))
         title = describe_labels(dict(zip(others, place, strict=True)))
-        panel = panels.setdefault(place, Panel(title, rows, columns))
+        panel = panels.setdefault(place, Facet(title, rows, columns))
         case = " ".join(_word(axis, result.labels[axis], True) for axis in results.folded)
         panel.cases.setdefault((row, column), {}).setdefault(case, []).append(result)
         panel.rows[row], panel.columns[column] = _name(rows, row), _name(columns, column)
@@ -88,7 +88,7 @@ def _arrangement(results: Results) -> tuple[list[str], list[str]]:
     return rows, columns or attacks or [name for name in free if name not in rows][:1]
 
 
-def _order(result: Result, axes: Sequence[str], results: Results) -> list[int]:
+def _order(result: Reported, axes: Sequence[str], results: Results) -> list[int]:
     """As the sweep file lists them, with the `none` that stands for no attackers in front."""
     pairs = ((results.axes[name], result.labels[name]) for name in axes)
     return [labels.index(label) if label in labels else -1 for labels, label in pairs]

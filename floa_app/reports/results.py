@@ -6,15 +6,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from floa_app.errors import InputError, blame
 from floa_app.runs.folder import Line, RunFolder
 from floa_app.runs.summary import is_result
 from floa_app.settings.model import Settings, validate_as
+from floa_app.support.errors import InputError, blame
 from floa_app.sweeps.folder import SweepFolder
 
 
 @dataclass
-class Result:
+class Reported:
     labels: dict[str, str]
     settings: Settings
     folder: RunFolder | None
@@ -61,7 +61,7 @@ class Result:
 class Results:
     title: str
     axes: dict[str, list[str]]
-    all: list[Result]
+    all: list[Reported]
     study: str = "run"
     layout: dict[str, Any] = field(default_factory=dict)
     paper: dict[str, Any] | None = None
@@ -86,7 +86,7 @@ def _of_sweep(folder: SweepFolder) -> Results:
     manifest = folder.read()
     with blame(f"cannot read {folder.manifest}"):
         results = [
-            Result(
+            Reported(
                 cell["labels"],
                 validate_as(Settings, cell["settings"], "setting"),  # no default follows the data
                 folder.cell(cell["key"]) if cell["key"] else None,
@@ -109,5 +109,5 @@ def _of_run(folder: RunFolder) -> Results:
     else:
         labels["attack"] = settings.attack
     axes = {name: [label] for name, label in labels.items()}
-    result = Result(labels, settings, folder, summary)
+    result = Reported(labels, settings, folder, summary)
     return Results(folder.path.resolve().name, axes, [result], is_one_run=True)

@@ -18,8 +18,8 @@ from floa_app.reports.entries import (
     number_of,
 )
 from floa_app.reports.measures import Measure
-from floa_app.reports.panels import Group, Panel, worst_case
-from floa_app.reports.results import Result, Results
+from floa_app.reports.panels import Facet, Group, worst_case
+from floa_app.reports.results import Reported, Results
 
 DROP = "Acc(50% − 0%)"
 _INCOMPLETE = Gap("incomplete")
@@ -33,7 +33,7 @@ class Matrices:
     results: Results
     main: Measure
 
-    def matrix(self, panel: Panel, measure: Measure, name: str) -> Table:
+    def matrix(self, panel: Facet, measure: Measure, name: str) -> Table:
         groups = list(panel.groups.values())
         with_paper = measure is self.main and any(g[0].paper is not None for g in groups)
         with_worst = measure.higher_is_better is not None and _attacks_vary(panel)
@@ -57,10 +57,10 @@ class Matrices:
         note = " ".join(text for text, applies in notes.items() if applies)
         return Table(name, _titled(measure.title, panel), header, rows, note)
 
-    def has_drops(self, panel: Panel) -> bool:
+    def has_drops(self, panel: Facet) -> bool:
         return any(self._drop(group) != NOT_APPLICABLE for group in panel.groups.values())
 
-    def drops(self, panel: Panel, name: str) -> Table:
+    def drops(self, panel: Facet, name: str) -> Table:
         """Acc(50% − 0%) for each attack on its own."""
         rows = [[label, *map(self._drop, panel.row(row))] for row, label in panel.rows.items()]
         kept = [k for k, own in enumerate(zip(*rows, strict=True)) if set(own) != {NOT_APPLICABLE}]
@@ -70,7 +70,7 @@ class Matrices:
         return Table(name, _titled(DROP, panel), header, body, note)
 
     @cached_property
-    def _unattacked(self) -> dict[str, Result]:
+    def _unattacked(self) -> dict[str, Reported]:
         calm = [own for own in self.results.all if not own.attacked]
         calm.sort(key=lambda own: -own.settings.attack_fraction)  # one that expects none wins
         return {_without_attack(own): own for own in calm}
@@ -93,13 +93,13 @@ class Matrices:
         return number_of(drops, 1, paper) if len(drops) == len(pairs) else NOT_APPLICABLE
 
 
-def _attacks_vary(panel: Panel) -> bool:
+def _attacks_vary(panel: Facet) -> bool:
     """Along a row. Between other things, such as learning rates, no case is the worst."""
     rows = ([group[0].settings for group in panel.row(row) if group] for row in panel.rows)
     return any(len({(own.attack, own.attack_fraction) for own in row}) > 1 for row in rows)
 
 
-def _without_attack(result: Result) -> str:
+def _without_attack(result: Reported) -> str:
     settings = result.settings.as_config()
     return json.dumps({k: v for k, v in settings.items() if not k.startswith("attack")})
 
@@ -111,15 +111,15 @@ def _extreme(entries: Sequence[Entry], lowest: bool) -> Entry:
     return (min if lowest else max)(numbers, key=lambda n: n.mean) if numbers else NOT_APPLICABLE
 
 
-def _header(panel: Panel) -> list[str]:
+def _header(panel: Facet) -> list[str]:
     return [", ".join(panel.row_axes), *(label or "value" for label in panel.columns.values())]
 
 
-def _titled(title: str, panel: Panel) -> str:
+def _titled(title: str, panel: Facet) -> str:
     return f"{title}: {panel.title}" if panel.title else title
 
 
-def worst_cases_table(panel: Panel, measures: Sequence[Measure], name: str) -> Table:
+def worst_cases_table(panel: Facet, measures: Sequence[Measure], name: str) -> Table:
     """Which case is the worst, and the other measures each at its own worst."""
     main, *others = measures
     shown = [main, *(measure for measure in others if measure.key in _BESIDE_THE_WORST)]
@@ -175,7 +175,7 @@ def tuning_table(results: Results) -> Table:
     return Table("tuning", "Tuning", ["for", "candidate", "score", ""], rows, note)
 
 
-def reasons_table(result: Result, name: str) -> Table:
+def reasons_table(result: Reported, name: str) -> Table:
     """How often each reason was given, to honest devices and to attackers."""
     lines = result.lines("audit.jsonl")
     reasons = [own["reason"] or ("trusted" if own["weight"] else "no weight") for own in lines]

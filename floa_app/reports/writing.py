@@ -13,13 +13,13 @@ from typing import Any
 import jinja2
 import matplotlib.style
 
-from floa_app.files import replacing
 from floa_app.reports.contents import Contents, Item, Plot
 from floa_app.reports.drawing import STYLE
 from floa_app.reports.entries import Gap, Number, Table
 from floa_app.reports.formats import FORMATS, as_markdown, points_as_csv
 from floa_app.reports.one_run import RunContents
 from floa_app.reports.results import Results, read_results
+from floa_app.support.files import replacing
 from floa_app.sweeps.grid import describe_labels
 
 _SCREEN_DPI, _PRINT_DPI = 260, 450

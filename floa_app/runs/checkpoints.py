@@ -8,11 +8,11 @@ from pathlib import Path
 
 from torch import Tensor
 
-from floa_app.errors import InputError, blame
 from floa_app.parties.disk_store import DiskStore
 from floa_app.runs.folder import RunFolder
-from floa_app.runs.trail import Head
-from floa_app.tensor_files import read_tensors, write_tensors
+from floa_app.runs.trail import LogEnd
+from floa_app.support.errors import InputError, blame
+from floa_app.support.tensor_files import read_tensors, write_tensors
 from strategies.protocol.packets import digest
 
 FORMAT_VERSION = 1
@@ -32,7 +32,7 @@ _OF_A_FINISHED_RUN = (
 class Checkpoint:
     round: int
     tensors: dict[str, Tensor]
-    head: Head
+    head: LogEnd
     log_sizes: dict[str, int]
 
 
@@ -50,9 +50,9 @@ class Checkpoints:
             facts = {"head": notes["head"], "log_sizes": notes["log_sizes"]}
             if "digest" in notes and notes["digest"] != digest(tensors, facts):
                 raise InputError("it is not as it was written")
-            return Checkpoint(round_, tensors, Head(**notes["head"]), notes["log_sizes"])
+            return Checkpoint(round_, tensors, LogEnd(**notes["head"]), notes["log_sizes"])
 
-    def write(self, round_: int, tensors: dict[str, Tensor], head: Head) -> None:
+    def write(self, round_: int, tensors: dict[str, Tensor], head: LogEnd) -> None:
         facts = {"head": vars(head), "log_sizes": {name: self.folder.sync(name) for name in LOGS}}
         notes = {**facts, "digest": digest(tensors, facts)}
         write_tensors(self._path(round_), tensors, FORMAT_VERSION, True, **notes)
@@ -70,7 +70,7 @@ class Checkpoints:
         if round_ and round_ not in rounds:
             raise InputError(f"resume-from = {round_}, but the checkpoints are of rounds {rounds}")
         if not rounds:
-            return Checkpoint(0, {}, Head(), dict.fromkeys(LOGS, 0))
+            return Checkpoint(0, {}, LogEnd(), dict.fromkeys(LOGS, 0))
         try:
             return self._whole(round_ or rounds[-1])
         except InputError as damage:

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
-from floa_app.files import replacing
 from floa_app.runs.folder import Line
-from floa_app.spreadsheets import csv_text, inert
+from floa_app.support.files import replacing
+from floa_app.support.spreadsheets import csv_text, inert
 from strategies.findings import UNSEEN
 
 _COLUMNS = ("device", "name", "rounds", "refused", "weight", "finding", "why")

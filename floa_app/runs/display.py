@@ -12,7 +12,7 @@ from floa_app.runs.folder import Line, RunFolder
 from floa_app.runs.notebook import LiveLine, bar, in_notebook
 from floa_app.runs.summary import ROOT, evaluation_in
 from floa_app.settings.model import FOLLOWING_THE_DATA, Settings
-from floa_app.spreadsheets import one_line
+from floa_app.support.spreadsheets import one_line
 from strategies.findings import FINDINGS
 from strategies.results import RoundResult
 

@@ -12,21 +12,21 @@ from strategies.protocol.admission import NOT_FINITE
 _BLOWN_UP = 20  # times the first model's loss, and at least that much
 
 
-class Failure(NamedTuple):
+class RunFailure(NamedTuple):
     kind: str
     """`diverged` or `stalled`."""
     cause: str
 
 
-def diverged(sign: str) -> Failure:
+def diverged(sign: str) -> RunFailure:
     """The failure of a run whose numbers grew without bound, as `sign` shows."""
     advice = "lower learning-rate or server-learning-rate, or set clip-norm"
-    return Failure("diverged", f"the training diverged: {sign}; {advice}")
+    return RunFailure("diverged", f"the training diverged: {sign}; {advice}")
 
 
 def failure_of(
     lines: Sequence[Line], last_audit: Sequence[Line], first_evaluation: Callable[[], Line]
-) -> Failure | None:
+) -> RunFailure | None:
     """The failure of a run that played all its rounds, if it has one.
 
     A model that a simulated attack ruined is that experiment's result, and no failure.
@@ -48,7 +48,7 @@ def failure_of(
     refusals = Counter(own["reason"] for own in last_audit if own["score"] is None)
     if lines[-1]["skipped"] and refusals and refusals.most_common(1)[0][0] != reasons[-1]:
         cause += f" (the commonest refusal: {refusals.most_common(1)[0][0]})"
-    return Failure("stalled", cause)
+    return RunFailure("stalled", cause)
 
 
 def _sign_of_divergence(

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 
 from flwr.common import log
 
-from floa_app.errors import InputError, RunError, describe
 from floa_app.runs.display import LogDisplay
+from floa_app.support.errors import InputError, RunError, describe
 from strategies.audit.judge import AuditorLostError
 
 _EXPLAINED = (InputError, RunError, AuditorLostError, OSError)

@@ -16,10 +16,10 @@ from typing import Any
 import tomli_w
 from filelock import FileLock, Timeout
 
-from floa_app.errors import InputError, blame
-from floa_app.files import make_folder, read_json, replacing, sync, write_json
 from floa_app.settings.model import Settings
 from floa_app.settings.stored import stored_settings
+from floa_app.support.errors import InputError, blame
+from floa_app.support.files import make_folder, read_json, replacing, sync, write_json
 
 FORMAT_VERSION = 2
 _LOCK = ".lock"

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from floa_app.assembly.warnings import warnings_about
-from floa_app.errors import InputError, RunError, describe
 from floa_app.parties.accounts import SPENT
 from floa_app.parties.disk_store import DiskStore
 from floa_app.parties.experiment import Experiment
@@ -16,14 +15,15 @@ from floa_app.runs.assessment import assess
 from floa_app.runs.checkpoints import Checkpoint, Checkpoints
 from floa_app.runs.devices import device_rows, suspicion, write_devices
 from floa_app.runs.display import Display
-from floa_app.runs.failures import Failure, diverged, failure_of
+from floa_app.runs.failures import RunFailure, diverged, failure_of
 from floa_app.runs.folder import Line, RunFolder
 from floa_app.runs.model_file import ModelFile
 from floa_app.runs.privacy import RunPrivacy
 from floa_app.runs.rounds import Engine, rounds
 from floa_app.runs.summary import evaluation_in, of_the_saved_model, resumed, summarise
 from floa_app.settings.model import Settings
-from floa_app.spreadsheets import one_line
+from floa_app.support.errors import InputError, RunError, describe
+from floa_app.support.spreadsheets import one_line
 from floa_app.training.evaluation import Evaluator
 from strategies.audit.judge import DIVERGED, AuditorLostError
 from strategies.protocol.global_model import GlobalModel
@@ -52,7 +52,7 @@ class Run:
     devices: list[Line] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     summary: Line = field(default_factory=dict)
-    head: trail.Head = field(default_factory=trail.Head)
+    head: trail.LogEnd = field(default_factory=trail.LogEnd)
     _silent_rounds: int = 0
     _of_the_model: Line = field(default_factory=dict)
 
@@ -120,7 +120,7 @@ class Run:
 
     def _train(
         self, engine: Engine, start: Checkpoint
-    ) -> Generator[list[Line], None, Failure | None]:
+    ) -> Generator[list[Line], None, RunFailure | None]:
         settings, model = self.settings, self.experiment.initial_model
         if start.round:
             saved = GlobalModel(

@@ -8,11 +8,11 @@ from floa_app.assembly.given import is_given
 from floa_app.assembly.plugins import make_own_code_importable
 from floa_app.assembly.problem import load_problem
 from floa_app.data.schema import Schema, shown_classes
-from floa_app.errors import InputError
 from floa_app.runs.folder import FORMAT_VERSION, RunFolder
 from floa_app.settings.model import Settings
 from floa_app.settings.reading import read_toml
-from floa_app.tensor_files import read_tensors
+from floa_app.support.errors import InputError
+from floa_app.support.tensor_files import read_tensors
 
 
 def migrated(folder: RunFolder, settings: Settings) -> tuple[Settings, Schema]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat, load_ssh_public_key
 
-from floa_app.errors import InputError, RunError, blame
+from floa_app.support.errors import InputError, RunError, blame
 from strategies.audit.succession import is_endorsed
 
 

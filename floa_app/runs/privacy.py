@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from floa_app.assembly.privacy import require_own_root
-from floa_app.errors import InputError
 from floa_app.parties.accounts import Account, AccountFile, SeededAccount, rounds_left
 from floa_app.parties.disk_store import DiskStore
 from floa_app.parties.experiment import Experiment
 from floa_app.runs.folder import RunFolder
 from floa_app.settings.model import Settings
+from floa_app.support.errors import InputError
 from strategies.round import Server
 from strategies.rules import CannotAggregateError
 

@@ -9,12 +9,12 @@ from floa_app.assembly.experiment import assemble
 from floa_app.data.examples import Data
 from floa_app.data.names import positions_of
 from floa_app.data.schema import Schema
-from floa_app.errors import InputError
 from floa_app.parties.experiment import Experiment
 from floa_app.runs.folder import Line, RunFolder
 from floa_app.runs.migration import migrated
 from floa_app.settings.lists import joined
 from floa_app.settings.model import Settings, Trait, keys_of, validate
+from floa_app.support.errors import InputError
 
 _SHOWN = 5
 

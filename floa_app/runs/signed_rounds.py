@@ -6,9 +6,9 @@ from itertools import groupby
 
 import torch
 
-from floa_app.errors import RunError
 from floa_app.runs.folder import Line
 from floa_app.runs.panels import Panels
+from floa_app.support.errors import RunError
 from strategies.audit.messages import read_verdict
 from strategies.audit.panel import merge
 from strategies.audit.signing import check_signature

@@ -9,7 +9,7 @@ from strategies.protocol.packets import canonical
 
 
 @dataclass(frozen=True)
-class Head:
+class LogEnd:
     """Where the log ends."""
 
     lines: int = 0
@@ -21,11 +21,11 @@ def line_hash(previous: str, line: Mapping[str, Any]) -> str:
     return hashlib.sha256(previous.encode() + canonical(content)).hexdigest()
 
 
-def extend(head: Head, lines: Iterable[Mapping[str, Any]]) -> tuple[Head, list[dict[str, Any]]]:
+def extend(head: LogEnd, lines: Iterable[Mapping[str, Any]]) -> tuple[LogEnd, list[dict[str, Any]]]:
     """The lines with their numbers and hashes, and the head after them."""
     chained = []
     for line in lines:
         numbered = {"line": head.lines + 1, **line}
-        head = Head(head.lines + 1, line_hash(head.hash, numbered))
+        head = LogEnd(head.lines + 1, line_hash(head.hash, numbered))
         chained.append(numbered | {"hash": head.hash})
     return head, chained

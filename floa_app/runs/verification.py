@@ -4,13 +4,13 @@ import hashlib
 import json
 from collections.abc import Iterator, Sequence
 
-from floa_app.errors import InputError, RunError
 from floa_app.runs.checkpoints import Checkpoints
 from floa_app.runs.folder import Line, RunFolder
 from floa_app.runs.panels import Panels, plain_key
 from floa_app.runs.signed_rounds import Signatures, unproved
 from floa_app.runs.summary import RESUMED
-from floa_app.runs.trail import Head, line_hash
+from floa_app.runs.trail import LogEnd, line_hash
+from floa_app.support.errors import InputError, RunError
 
 _UNSIGNED = (
     "Nothing is signed, so whoever can write to this folder could have replaced "
@@ -72,15 +72,15 @@ def _has_ended(folder: RunFolder) -> bool:
     return folder.summary().get("status", RESUMED) != RESUMED
 
 
-def _recorded_end(folder: RunFolder) -> Head:
+def _recorded_end(folder: RunFolder) -> LogEnd:
     """From the summary; for a run that was killed or still goes on, from its last checkpoint."""
     if _has_ended(folder):
         summary = folder.read_json("summary.json")
         if "audit-hash" not in summary:
             raise InputError(f"{folder.path} has no hash chain to verify")
-        return Head(summary["audit-lines"], summary["audit-hash"])
+        return LogEnd(summary["audit-lines"], summary["audit-hash"])
     checkpoints = Checkpoints(folder)
-    return checkpoints.read(checkpoints.rounds()[-1]).head if checkpoints.rounds() else Head()
+    return checkpoints.read(checkpoints.rounds()[-1]).head if checkpoints.rounds() else LogEnd()
 
 
 def _chained_lines(texts: Sequence[bytes]) -> Iterator[Line]:

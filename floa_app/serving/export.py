@@ -6,10 +6,10 @@ from pathlib import Path
 
 import torch
 
-from floa_app.errors import InputError, blame
-from floa_app.files import replacing
 from floa_app.serving.preprocessing import on_raw_inputs
 from floa_app.serving.saved import SavedModel
+from floa_app.support.errors import InputError, blame
+from floa_app.support.files import replacing
 
 
 def export(run: Path, file: Path) -> None:

@@ -20,7 +20,7 @@ from floa_app.data.tables.encoding import TableEncoding
 from floa_app.data.tables.files import read_table
 from floa_app.data.tables.headers import Header
 from floa_app.data.tables.totals import without_totals
-from floa_app.errors import InputError, blame
+from floa_app.support.errors import InputError, blame
 from floa_app.training.evaluation import ROWS_AT_ONCE
 
 

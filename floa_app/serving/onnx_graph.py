@@ -18,9 +18,9 @@ from floa_app.data.schema import shown_classes
 from floa_app.data.tables.blocks import MISSING
 from floa_app.data.tables.columns import Column
 from floa_app.data.tables.encoding import TableEncoding
-from floa_app.errors import InputError
 from floa_app.serving.preprocessing import on_raw_inputs
 from floa_app.serving.saved import SavedModel
+from floa_app.support.errors import InputError
 
 _OPSET = 20  # the first with regular expressions
 _OURS = "floa/"  # keeps the graph's own names apart from the columns'

@@ -13,13 +13,13 @@ from floa_app.data.examples import TensorExamples
 from floa_app.data.schema import Schema, in_own_units, shown_classes, target_names
 from floa_app.data.site_files import kind_of
 from floa_app.data.tables.cells import Conventions
-from floa_app.errors import InputError, RunError, blame
-from floa_app.files import replacing
 from floa_app.pretrained.inputs import converter
 from floa_app.serving.inputs import Inputs, read_inputs
 from floa_app.serving.saved import SavedModel
 from floa_app.settings.model import Scalar, Settings
-from floa_app.spreadsheets import inert, needs_mark
+from floa_app.support.errors import InputError, RunError, blame
+from floa_app.support.files import replacing
+from floa_app.support.spreadsheets import inert, needs_mark
 from floa_app.training.scores import predicted_classes, probabilities
 
 

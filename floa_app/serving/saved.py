@@ -10,10 +10,10 @@ from floa_app.assembly.plugins import make_own_code_importable
 from floa_app.assembly.problem import load_task, problem_for
 from floa_app.data.examples import Examples
 from floa_app.data.schema import Schema, stand_in_data
-from floa_app.errors import InputError
 from floa_app.runs.folder import FORMAT_VERSION, RunFolder
 from floa_app.settings.model import Settings
-from floa_app.tensor_files import read_tensors
+from floa_app.support.errors import InputError
+from floa_app.support.tensor_files import read_tensors
 from floa_app.training.evaluation import Evaluator
 from floa_app.training.network import Network
 from floa_app.training.recipe import Recipe

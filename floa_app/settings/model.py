@@ -8,9 +8,9 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from floa_app.errors import InputError, unknown
 from floa_app.settings.benchmarks import canonical_name
 from floa_app.settings.lists import list_text, options_text
+from floa_app.support.errors import InputError, unknown
 
 Scalar = bool | int | float | str
 Model = TypeVar("Model", bound=BaseModel)

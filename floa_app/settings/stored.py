@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from floa_app.errors import blame
 from floa_app.settings.migration import from_version_1
 from floa_app.settings.model import Settings, validate
 from floa_app.settings.reading import read_toml, with_canonical_keys
+from floa_app.support.errors import blame
 
 
 def stored_settings(path: Path, version: int) -> Settings:

@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from floa_app.errors import RunError, describe
 from floa_app.parties.experiment import Experiment
 from floa_app.parties.threats import Threat
-from floa_app.simulation.insider import Insider
+from floa_app.simulation.insider import SimulatedInsider
+from floa_app.support.errors import RunError, describe
 from floa_app.training.learner import Trained
 from floa_app.training.state import StateStore
 from strategies.private.sealing import Occasion
@@ -63,7 +63,7 @@ class Adversary:
         others = [update for device, update in updates.items() if device not in members]
         # With no honest device in the round, their own honest training is the best estimate.
         honest = torch.stack(others) if others else own.clone()
-        insider = Insider(experiment, self.store, round_, model, updates, members)
+        insider = SimulatedInsider(experiment, self.store, round_, model, updates, members)
         context = experiment.attack_context(threat, model, round_, -1)
         threat.attack.load_state_dict(self.store.load(threat.stream, round_ - 1))
         try:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from floa_app.errors import InputError, blame
 from floa_app.simulation.workspace import NOT_SHARED
+from floa_app.support.errors import InputError, blame
 
 _CPUS_FOR_A_WORKER = 2
 
@@ -20,7 +20,7 @@ class Machine:
 
 
 @dataclass(frozen=True)
-class Plan:
+class WorkerPlan:
     """Ray gives each worker as many threads as it has CPUs, so nothing is oversubscribed."""
 
     workers: int
@@ -28,18 +28,18 @@ class Plan:
     gpus_each: int
 
 
-def plan_workers(machines: list[Machine], round_size: int) -> Plan:
+def plan_workers(machines: list[Machine], round_size: int) -> WorkerPlan:
     """One worker for each GPU. Without GPUs, all the cores, in no more workers than devices."""
     machines = [machine for machine in machines if machine.cpus]
     if not machines:
         raise InputError("the Ray cluster has no CPUs")
     if with_gpus := [machine for machine in machines if machine.gpus]:
         cpus = max(1, min(machine.cpus // machine.gpus for machine in with_gpus))
-        return Plan(sum(min(machine.gpus, machine.cpus) for machine in with_gpus), cpus, 1)
+        return WorkerPlan(sum(min(machine.gpus, machine.cpus) for machine in with_gpus), cpus, 1)
     smallest = min(machine.cpus for machine in machines)
 
-    def plan(cpus: int) -> Plan:
-        return Plan(sum(machine.cpus // cpus for machine in machines), cpus, 0)
+    def plan(cpus: int) -> WorkerPlan:
+        return WorkerPlan(sum(machine.cpus // cpus for machine in machines), cpus, 0)
 
     plans = [plan(cpus) for cpus in range(min(_CPUS_FOR_A_WORKER, smallest), smallest + 1)]
     return max(plans, key=lambda p: (min(p.workers, round_size) * p.cpus_each, -p.cpus_each))

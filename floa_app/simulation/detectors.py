@@ -11,13 +11,13 @@ import torch
 from floa_app.assembly.experiment import assemble
 from floa_app.assembly.plugins import find, make_own_code_importable
 from floa_app.data.cache import cache_folder
-from floa_app.files import make_folder, replacing
 from floa_app.parties.experiment import Experiment
 from floa_app.parties.stores import store_for
 from floa_app.runs.display import Display
 from floa_app.settings.model import Settings, validate
 from floa_app.settings.options import parse_options
 from floa_app.simulation.detector_training import train_detector
+from floa_app.support.files import make_folder, replacing
 from floa_app.training.network import seeded
 from strategies.rules import RULES
 from strategies.rules.deepsa import DeepSA

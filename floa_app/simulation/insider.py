@@ -19,7 +19,7 @@ _FEWEST_EXAMPLES = 100
 
 
 @dataclass
-class Insider:
+class SimulatedInsider:
     experiment: Experiment
     store: StateStore
     round: int

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import tomli_w
 
-from floa_app.flower_apps import write_app
-from floa_app.processes import free_port, running, search_path, wait_for_port
 from floa_app.settings.model import Scalar
-from floa_app.telemetry import quiet_environment
+from floa_app.support.flower_apps import write_app
+from floa_app.support.processes import free_port, running, search_path, wait_for_port
+from floa_app.support.telemetry import quiet_environment
 
 _LAST_WORD = "progress.png"
 

@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from floa_app.errors import describe
-from floa_app.own_code import survived
 from floa_app.parties.auditor import audit
 from floa_app.parties.device import Devices
 from floa_app.parties.experiment import Experiment
 from floa_app.runs.rounds import Engine
 from floa_app.simulation.adversary import Adversary
+from floa_app.support.errors import describe
+from floa_app.support.own_code import survived
 from floa_app.training.state import StateStore
 from strategies.protocol.global_model import GlobalModel
 from strategies.protocol.packets import Failure, Packet, Reply

@@ -3,9 +3,9 @@
 import time
 from pathlib import Path
 
-from floa_app.errors import InputError, RunError
 from floa_app.settings.model import Scalar, Settings
 from floa_app.simulation.launcher import private_superlink
+from floa_app.support.errors import InputError, RunError
 
 
 def run_on_flower(settings: Settings) -> Path:

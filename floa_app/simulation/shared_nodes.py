@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from flwr.app import Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
-from floa_app.errors import InputError, RunError
 from floa_app.parties.experiment import Experiment
 from floa_app.simulation.cluster import require_shared
 from floa_app.simulation.workspace import Workspace
+from floa_app.support.errors import InputError, RunError
 from strategies import find_auditor
 from strategies.flower import wire
 from strategies.flower.exchange import NO_REPLY, exchange_packets

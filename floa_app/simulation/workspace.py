@@ -14,15 +14,15 @@ import torch
 from floa_app.assembly.experiment import assemble
 from floa_app.assembly.plugins import copy_included, import_root, included_paths, make_importable
 from floa_app.data.split import Split
-from floa_app.errors import RunError
-from floa_app.files import write_json
 from floa_app.parties.disk_store import DiskStore
 from floa_app.parties.experiment import Experiment
 from floa_app.runs.privacy import ACCOUNTS
 from floa_app.settings.benchmarks import canonical_name
 from floa_app.settings.lists import joined
 from floa_app.settings.model import Settings, validate
-from floa_app.tensor_files import read_tensors, write_tensors
+from floa_app.support.errors import RunError
+from floa_app.support.files import write_json
+from floa_app.support.tensor_files import read_tensors, write_tensors
 
 _VERSION = 1
 NOT_SHARED = "put output-dir on a file system that all of the cluster's machines share"

@@ -8,8 +8,8 @@ from floa_app.deploy import certificates
 from floa_app.deploy.live import Live
 from floa_app.deploy.party import Party
 from floa_app.deploy.starting import START_LOCK
-from floa_app.errors import InputError
 from floa_app.status.run import Facts, RunWatcher, is_held
+from floa_app.support.errors import InputError
 
 FORMAT_VERSION = 1
 

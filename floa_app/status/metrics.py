@@ -9,8 +9,8 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from floa_app.deploy.party import Party
-from floa_app.errors import blame
 from floa_app.status.health import Watcher
+from floa_app.support.errors import blame
 
 
 class _Gauges(Collector):

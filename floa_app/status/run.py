@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from floa_app.deploy.party import FIGURES
-from floa_app.errors import blame
-from floa_app.files import read_json
 from floa_app.runs.folder import FORMAT_VERSION
 from floa_app.settings.reading import read_toml
+from floa_app.support.errors import blame
+from floa_app.support.files import read_json
 from strategies.findings import FINDINGS, UNSEEN
 
 Facts = dict[str, Any]

@@ -3,8 +3,8 @@
 import time
 from collections.abc import Iterator, Sequence
 
-from floa_app.spreadsheets import one_line
 from floa_app.status.run import Facts
+from floa_app.support.spreadsheets import one_line
 
 _MOST_NAMED = 10
 

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 
 from floa_app.data.sites import rows_by_site
-from floa_app.errors import InputError
 from floa_app.parties.experiment import Experiment
 from floa_app.runs.assessment import tested_rows
 from floa_app.runs.folder import FORMAT_VERSION, Line, RunFolder
@@ -16,8 +15,9 @@ from floa_app.runs.measures import evaluator_of
 from floa_app.runs.resuming import reopened
 from floa_app.runs.summary import model_round
 from floa_app.settings.model import Settings
-from floa_app.spreadsheets import one_line
-from floa_app.tensor_files import read_tensors
+from floa_app.support.errors import InputError
+from floa_app.support.spreadsheets import one_line
+from floa_app.support.tensor_files import read_tensors
 from floa_app.training.batches import Job
 from floa_app.training.learner import Learner
 from floa_app.training.state import MemoryStore

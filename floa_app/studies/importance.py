@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from floa_app.assembly.experiment import assemble
-from floa_app.errors import InputError, RunError
 from floa_app.parties.stores import store_for
 from floa_app.runs.rounds import rounds
 from floa_app.settings.model import Settings
 from floa_app.simulation.local_engine import local_engine
+from floa_app.support.errors import InputError, RunError
 from strategies.rules import Context, Verdict
 from strategies.rules.floa import FLOA, critical_mask, importance_of
 

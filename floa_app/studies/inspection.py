@@ -13,12 +13,12 @@ from floa_app.cleansing.inspection import Inspection, inspect
 from floa_app.cleansing.search import KINDS
 from floa_app.cleansing.subject import Subject
 from floa_app.data.schema import read_own_data
-from floa_app.errors import InputError, blame
-from floa_app.files import replacing
 from floa_app.runs.folder import FORMAT_VERSION, RunFolder
 from floa_app.runs.resuming import reopened
-from floa_app.spreadsheets import one_line
-from floa_app.tensor_files import read_tensors
+from floa_app.support.errors import InputError, blame
+from floa_app.support.files import replacing
+from floa_app.support.spreadsheets import one_line
+from floa_app.support.tensor_files import read_tensors
 from floa_app.training.network import seeded
 from floa_app.training.placement import accelerator
 

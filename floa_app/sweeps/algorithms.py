@@ -15,13 +15,13 @@ from pathlib import Path
 from attacks import ATTACKS
 from floa_app.assembly.plugins import find
 from floa_app.cleansing.rule import Cleansed
-from floa_app.errors import InputError
 from floa_app.models import MODELS
 from floa_app.parties.root import Root
 from floa_app.pretrained.inputs import adapted
 from floa_app.pretrained.modules import module_for
 from floa_app.pretrained.opening import is_pretrained
 from floa_app.settings.model import Settings
+from floa_app.support.errors import InputError
 from floa_app.training.trainers import TRAINERS
 from strategies.private.auditor import PrivateAuditor
 from strategies.rules import RULES, STEPS

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Mapping
 
-from floa_app.errors import InputError
+from floa_app.support.errors import InputError
 from floa_app.sweeps.grid import Labels, Values, label_of, require_few
 
 OPTIONS = "options"

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
-from floa_app.errors import InputError, blame
 from floa_app.settings.model import Settings, validate
+from floa_app.support.errors import InputError, blame
 from floa_app.sweeps.attack_options import OPTIONS, setting_of
 from floa_app.sweeps.grid import (
     Labels,

@@ -10,9 +10,9 @@ from floa_app.assembly.plugins import make_own_code_importable
 from floa_app.assembly.privacy import require_own_root
 from floa_app.assembly.problem import Problem, check_names, load_problem
 from floa_app.assembly.warnings import warnings_about
-from floa_app.errors import InputError
 from floa_app.settings.model import Settings, Trait, names_of
 from floa_app.simulation.detectors import needs_detector
+from floa_app.support.errors import InputError
 from floa_app.sweeps.cells import Cell
 from floa_app.sweeps.studies import adapted
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from floa_app.errors import InputError, blame
-from floa_app.files import read_json, write_json
 from floa_app.runs.folder import Line, RunFolder
 from floa_app.runs.migration import algorithm_of
 from floa_app.runs.summary import is_result
 from floa_app.settings.migration import from_version_1
+from floa_app.support.errors import InputError, blame
+from floa_app.support.files import read_json, write_json
 
 FORMAT_VERSION = 2
 

@@ -17,10 +17,10 @@ from floa_app.assembly.plugins import (
 )
 from floa_app.data.folders import walk
 from floa_app.data.site_files import kind_of
-from floa_app.errors import blame
 from floa_app.pretrained.opening import is_pretrained
 from floa_app.settings.benchmarks import canonical_name
 from floa_app.settings.model import Settings, Trait, names_of
+from floa_app.support.errors import blame
 from floa_app.sweeps.algorithms import NAMING_AN_ALGORITHM, algorithm_hash
 
 _OURS = {"floa_app", "strategies", "attacks"}

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from floa_app.errors import InputError
 from floa_app.settings.model import canonical_key
+from floa_app.support.errors import InputError
 from floa_app.sweeps.cells import Cell, settings_at
 from floa_app.sweeps.grid import Labels, Point, label_of, points
 from floa_app.sweeps.identity import NO_PART_OF_A_RESULT

@@ -7,9 +7,9 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict
 
-from floa_app.errors import InputError, blame, unknown
 from floa_app.settings.model import Settings, Trait, canonical_key, keys_of, validate_as
 from floa_app.settings.reading import parse_assignments, read_toml, with_canonical_keys
+from floa_app.support.errors import InputError, blame, unknown
 from floa_app.sweeps.attack_options import OPTIONS, read_options
 from floa_app.sweeps.grid import SETTING_NAMES, Grid, Values, narrowed, read_grid
 
@@ -26,7 +26,7 @@ class _Section(BaseModel):
     model_config = ConfigDict(extra="forbid", alias_generator=canonical_key, frozen=True)
 
 
-class Layout(_Section):
+class ReportLayout(_Section):
     """[report]"""
 
     rows: _Names = []
@@ -73,7 +73,7 @@ class Plan:
     study: str
     settings: Values
     grid: Grid
-    layout: Layout
+    layout: ReportLayout
     tuning: Tuning | None = None
     paper: Paper | None = None
     overrides: Values = field(default_factory=dict)
@@ -117,7 +117,7 @@ def read_plan(path: Path, small: bool = False) -> Plan:
             study=study,
             settings=_settings(content, path) | (_settings(reduced, path) if small else {}),
             grid={name: axis for name, axis in grid.items() if axis},
-            layout=_section(Layout, layout, "report"),
+            layout=_section(ReportLayout, layout, "report"),
             tuning=_tuning(tune, grid) if tune else None,
             paper=_section(Paper, paper, "paper") if paper else None,
             options=options,

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from floa_app.errors import InputError
 from floa_app.settings.model import Settings
 from floa_app.simulation.cluster import Machine, connect, machines, require_shared
-from floa_app.sweeps.worker import Job, record_failure, run_job
-from floa_app.telemetry import quiet_environment
+from floa_app.support.errors import InputError
+from floa_app.support.telemetry import quiet_environment
+from floa_app.sweeps.worker import CellJob, record_failure, run_job
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Pool:
     share: Share
     slots: int
 
-    def run(self, jobs: Sequence[Job]) -> Iterator[Job]:
+    def run(self, jobs: Sequence[CellJob]) -> Iterator[CellJob]:
         """Each job as it ends."""
         import ray
 
@@ -54,7 +54,7 @@ class Pool:
             num_cpus=self.share.cpus, num_gpus=self.share.gpus, max_calls=0, max_retries=0
         )(run_job)
         waiting = list(reversed(jobs))
-        running: dict[Any, Job] = {}
+        running: dict[Any, CellJob] = {}
         while waiting or running:
             while waiting and len(running) < 2 * self.slots:
                 job = waiting.pop()

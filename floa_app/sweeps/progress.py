@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from floa_app.runs.notebook import LiveLine, in_notebook
-from floa_app.sweeps.worker import Job
+from floa_app.sweeps.worker import CellJob
 
 
 def say(console: Console, text: str) -> None:
@@ -19,7 +19,7 @@ def counted(cells: Sized) -> str:
     return "1 cell" if len(cells) == 1 else f"{len(cells)} cells"
 
 
-def follow(console: Console, ending: Iterable[Job], total: int) -> Iterator[Job]:
+def follow(console: Console, ending: Iterable[CellJob], total: int) -> Iterator[CellJob]:
     started = time.monotonic()
     columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}")
     line = LiveLine(total) if in_notebook() and not console.quiet else None

@@ -10,11 +10,11 @@ from typing import Any
 
 from rich.console import Console
 
-from floa_app.errors import InputError
-from floa_app.files import make_folder
 from floa_app.runs.migration import note_algorithm
 from floa_app.settings.model import Settings, validate
-from floa_app.spreadsheets import one_line
+from floa_app.support.errors import InputError
+from floa_app.support.files import make_folder
+from floa_app.support.spreadsheets import one_line
 from floa_app.sweeps.attack_options import OPTIONS
 from floa_app.sweeps.cells import Cell, distinct, reported_cells
 from floa_app.sweeps.checking import check_cells
@@ -25,7 +25,7 @@ from floa_app.sweeps.plan import Plan, locate, read_plan, with_arguments
 from floa_app.sweeps.pool import Share, pool_for
 from floa_app.sweeps.progress import counted, follow, say
 from floa_app.sweeps.tuning import Candidate, Contests, contests_of, winner
-from floa_app.sweeps.worker import Job, Workers
+from floa_app.sweeps.worker import CellJob, Workers
 
 
 @dataclass(frozen=True)
@@ -137,7 +137,9 @@ class Sweep:
     def _run(self, cells: Sequence[Cell], verb: str, pool: Callable[[], Workers]) -> None:
         for cell in cells:
             note_algorithm(self.folder.cell(cell.key), self._keys.algorithm(cell.settings))
-        jobs = [Job(c, self.plan.study, self.folder, Path.cwd()) for c in self._unfinished(cells)]
+        jobs = [
+            CellJob(c, self.plan.study, self.folder, Path.cwd()) for c in self._unfinished(cells)
+        ]
         if jobs:
             say(self.console, f"{verb}: {counted(jobs)}, {pool().slots} at a time")
             list(follow(self.console, pool().run(jobs), len(jobs)))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from statistics import fmean
 
-from floa_app.errors import InputError
+from floa_app.support.errors import InputError
 from floa_app.sweeps.cells import Cell, cells_at
 from floa_app.sweeps.folder import SweepFolder
 from floa_app.sweeps.grid import LARGEST_GRID, Point, Values, describe_labels, points

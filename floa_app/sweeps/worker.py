@@ -9,8 +9,8 @@ from typing import Protocol
 
 from filelock import FileLock
 
-from floa_app.errors import RunError
-from floa_app.own_code import survived
+from floa_app.support.errors import RunError
+from floa_app.support.own_code import survived
 from floa_app.sweeps.cells import Cell
 from floa_app.sweeps.folder import SweepFolder
 from floa_app.sweeps.identity import Keys
@@ -18,7 +18,7 @@ from floa_app.sweeps.studies import perform
 
 
 @dataclass(frozen=True)
-class Job:
+class CellJob:
     cell: Cell
     study: str
     folder: SweepFolder
@@ -31,11 +31,11 @@ class Workers(Protocol):
     def slots(self) -> int:
         """How many cells run at once."""
 
-    def run(self, jobs: Sequence[Job]) -> Iterator[Job]:
+    def run(self, jobs: Sequence[CellJob]) -> Iterator[CellJob]:
         """Each job as it ends."""
 
 
-def run_job(job: Job) -> None:
+def run_job(job: CellJob) -> None:
     """A failure is left in the cell's summary."""
     os.chdir(job.directory)
     key, settings, folder = job.cell.key, job.cell.settings, job.folder.cell(job.cell.key)
@@ -62,7 +62,7 @@ def run_job(job: Job) -> None:
         shutil.rmtree(folder.path / "checkpoints", ignore_errors=True)
 
 
-def record_failure(job: Job, cause: str) -> None:
+def record_failure(job: CellJob, cause: str) -> None:
     folder = job.folder.cell(job.cell.key)
     folder.write_summary(
         {**(job.folder.summary(job.cell.key) or {}), "status": "failed", "error": cause}

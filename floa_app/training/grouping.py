@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from floa_app.data.examples import Examples, TensorExamples
-from floa_app.memory import memory_of
+from floa_app.support.memory import memory_of
 from floa_app.training.batches import Batch, Job, batch_sizes
 from floa_app.training.network import Network, seeded
 from floa_app.training.recipe import Recipe

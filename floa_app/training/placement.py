@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_any_only, tree_map_only
 
-from floa_app.errors import InputError
+from floa_app.support.errors import InputError
 
 Result = TypeVar("Result")
 

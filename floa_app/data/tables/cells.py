@@ -10,9 +10,9 @@ import pandas as pd
 
 from floa_app.data.tables import dates, numbers
 from floa_app.data.tables.blocks import MISSING, MISSING_NUMBER, Block, Census, blocks_of
-from floa_app.data.tables.files import Table
+from floa_app.data.tables.files import Sheet
 from floa_app.data.tables.numbers import Votes
-from floa_app.errors import InputError
+from floa_app.support.errors import InputError
 
 _LARGEST = float(np.finfo(np.float32).max)
 _DOUBTFUL_MARK = 'may have a decimal or a thousands mark; set decimal to "." or ","'
@@ -39,7 +39,7 @@ class Conventions:
 class Cells:
     """Reads a table's columns as arrays. A value that is missing is NaN, or empty text."""
 
-    table: Table
+    table: Sheet
     conventions: Conventions = field(default_factory=Conventions)
     _censuses: dict[str, Census] = field(default_factory=dict)
     _categories: dict[tuple[str, bool], np.ndarray] = field(default_factory=dict)

@@ -12,11 +12,11 @@ from pydantic import BaseModel
 from floa_app.data.examples import TensorExamples
 from floa_app.data.tables.cells import Cells, Conventions, any_of
 from floa_app.data.tables.columns import Column
-from floa_app.data.tables.files import Table
+from floa_app.data.tables.files import Sheet
 from floa_app.data.tables.headers import Header
 from floa_app.data.texts import TEXT_BYTES, as_bytes
-from floa_app.errors import InputError
-from floa_app.memory import require_memory
+from floa_app.support.errors import InputError
+from floa_app.support.memory import require_memory
 
 _MOST_INPUTS = 500_000_000
 
@@ -39,7 +39,7 @@ class TableEncoding(BaseModel):
     def header(self) -> Header:
         return Header([own.name for own in self.targets], fewest=1 if self.targets[0].text else 2)
 
-    def cells(self, table: Table, conventions: Conventions) -> Cells:
+    def cells(self, table: Sheet, conventions: Conventions) -> Cells:
         return Cells(table, replace(conventions, not_missing=self.not_missing or ()))
 
     def inputs(self, cells: Cells) -> torch.Tensor:

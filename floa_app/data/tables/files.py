@@ -14,8 +14,8 @@ import numpy as np
 import pandas as pd
 
 from floa_app.data.tables.headers import Header, tidy
-from floa_app.errors import InputError, blame
-from floa_app.memory import require_memory
+from floa_app.support.errors import InputError, blame
+from floa_app.support.memory import require_memory
 
 LARGEST_FILE = 2**30
 """Bytes, before and after unpacking. A workbook may have a quarter, as it is slow to read."""
@@ -30,18 +30,18 @@ _BYTES_A_CELL = 20  # beside its text, until it is an input
 
 
 @dataclass(frozen=True)
-class Table:
+class Sheet:
     path: Path
     frame: pd.DataFrame
     delimiter: str = ""
     titles: Mapping[str, str] = field(default_factory=dict)
     """Each column's name as the file spells it."""
 
-    def with_frame(self, frame: pd.DataFrame) -> "Table":
+    def with_frame(self, frame: pd.DataFrame) -> "Sheet":
         return replace(self, frame=frame)
 
 
-def read_table(path: Path, header: Header, columns: Sequence[str] = ()) -> Table:
+def read_table(path: Path, header: Header, columns: Sequence[str] = ()) -> Sheet:
     """A file without a header needs `columns`."""
     with blame(str(path)):
         _require_small(path.stat().st_size)
@@ -53,7 +53,7 @@ def read_table(path: Path, header: Header, columns: Sequence[str] = ()) -> Table
         else:
             frame, delimiter = _read_text(path, header, columns)
         titles = {tidy(name): str(name).strip() for name in frame.columns}
-        return Table(path, _without_blanks(frame), delimiter, titles)
+        return Sheet(path, _without_blanks(frame), delimiter, titles)
 
 
 def _require_small(size: int = 0, cells: int = 0) -> None:

@@ -12,8 +12,8 @@ from floa_app.data.tables import advice, dates
 from floa_app.data.tables.columns import Column
 from floa_app.data.tables.encoding import TableEncoding
 from floa_app.data.tables.stack import Stack
-from floa_app.errors import InputError
 from floa_app.settings.model import Settings
+from floa_app.support.errors import InputError
 
 _SURELY_CLASSES = 30
 _ROWS_A_CATEGORY = 10

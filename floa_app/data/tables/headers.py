@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pandas as pd
 
 from floa_app.data.names import folded
-from floa_app.errors import InputError, unknown
+from floa_app.support.errors import InputError, unknown
 
 USUAL_LABELS = ("label", "target", "class")
 

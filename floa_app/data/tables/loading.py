@@ -15,7 +15,7 @@ from floa_app.data.tables.pruning import Pruning
 from floa_app.data.tables.screening import Screened, Screening, outcomes_of
 from floa_app.data.tables.sources import Sources
 from floa_app.data.tables.stack import Stack
-from floa_app.errors import InputError
+from floa_app.support.errors import InputError
 
 
 def table_data(sources: Sources, stored: Schema | None = None) -> Data:

@@ -20,10 +20,10 @@ from floa_app.data.tables.encoding import TableEncoding
 from floa_app.data.tables.fitting import Fitter
 from floa_app.data.tables.loading import table_data
 from floa_app.data.tables.sources import Sources
-from floa_app.errors import InputError
 from floa_app.settings.benchmarks import canonical_name
 from floa_app.settings.model import Settings
 from floa_app.settings.options import parse_options
+from floa_app.support.errors import InputError
 
 
 class _SecondFitter(Fitter):

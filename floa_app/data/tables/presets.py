@@ -13,8 +13,8 @@ from floa_app.data.tables.files import read_table
 from floa_app.data.tables.headers import Header
 from floa_app.data.tables.loading import table_data
 from floa_app.data.tables.sources import Sources
-from floa_app.errors import InputError, blame
 from floa_app.settings.model import Settings
+from floa_app.support.errors import InputError, blame
 
 _ADULT = (
     "age workclass fnlwgt education education-num marital-status occupation relationship race sex "

@@ -20,8 +20,8 @@ from floa_app.data.tables.identifiers import (
 from floa_app.data.tables.row_numbers import numbers_the_rows
 from floa_app.data.tables.stack import Stack
 from floa_app.data.tables.titles import Title
-from floa_app.errors import InputError
 from floa_app.settings.model import Settings
+from floa_app.support.errors import InputError
 
 _LARGEST_EXACT = 2.0**63
 

@@ -11,13 +11,13 @@ from floa_app.data.names import in_natural_order, names_in
 from floa_app.data.site_files import tested_rows
 from floa_app.data.sites import NO_SITE, Division, Sites, divide
 from floa_app.data.tables.cells import Cells
-from floa_app.data.tables.files import Table
+from floa_app.data.tables.files import Sheet
 from floa_app.data.tables.stack import Stack
-from floa_app.errors import InputError
 from floa_app.settings.model import Settings
+from floa_app.support.errors import InputError
 
 
-def with_common_columns(tables: Sequence[Table], ignored: str) -> tuple[list[Table], list[str]]:
+def with_common_columns(tables: Sequence[Sheet], ignored: str) -> tuple[list[Sheet], list[str]]:
     """All with the columns that half of them have, and warnings. No file changes the others'."""
     if len(tables) == 1:
         return list(tables), []

@@ -14,18 +14,18 @@ from floa_app.data.sites import Division
 from floa_app.data.tables import site_tables
 from floa_app.data.tables.cells import Cells, Conventions
 from floa_app.data.tables.encoding import TableEncoding, require_labels
-from floa_app.data.tables.files import Table, read_table
+from floa_app.data.tables.files import Sheet, read_table
 from floa_app.data.tables.headers import USUAL_LABELS, Header, missing_label
 from floa_app.data.tables.stack import Stack
 from floa_app.data.tables.totals import without_totals
-from floa_app.errors import blame
 from floa_app.settings.model import Settings
+from floa_app.support.errors import blame
 
 
 @dataclass(frozen=True)
 class Sources:
-    tables: Sequence[Table]
-    test: Table | None
+    tables: Sequence[Sheet]
+    test: Sheet | None
     labels: Sequence[str]
     settings: Settings
     files: SiteFiles | None = None
@@ -67,7 +67,7 @@ class Sources:
                 require_labels(cells, name, objective != "regression")
         return stack
 
-    def cells(self, table: Table, warnings: list[str], encoding: TableEncoding | None) -> Cells:
+    def cells(self, table: Sheet, warnings: list[str], encoding: TableEncoding | None) -> Cells:
         own = self.settings
         words = (encoding.not_missing or ()) if encoding else self.not_missing
         cells = Cells(table, Conventions(own.decimal, own.date_order, words))
@@ -102,7 +102,7 @@ class Sources:
         return Division(np.flatnonzero(~held), np.flatnonzero(held), groups=groups)
 
 
-def _label_columns(table: Table, setting: str) -> list[str]:
+def _label_columns(table: Sheet, setting: str) -> list[str]:
     columns = list(table.frame.columns)
     named, usual = names_in(setting, columns), [n for n in USUAL_LABELS if n in columns]
     if not named and len(usual) != 1:

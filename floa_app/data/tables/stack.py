@@ -10,7 +10,7 @@ import numpy as np
 from floa_app.data.names import names_in
 from floa_app.data.tables.blocks import Census
 from floa_app.data.tables.cells import Cells
-from floa_app.errors import unknown
+from floa_app.support.errors import unknown
 
 
 @dataclass

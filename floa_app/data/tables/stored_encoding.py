@@ -18,8 +18,8 @@ from floa_app.data.tables.encoding import TableEncoding, require_columns
 from floa_app.data.tables.pruning import Pruning
 from floa_app.data.tables.sources import Sources
 from floa_app.data.tables.stack import Stack
-from floa_app.errors import InputError
 from floa_app.settings.model import Settings
+from floa_app.support.errors import InputError
 
 _FARTHEST = 5.0  # the root mean square of a standardised column, which was 1 when it was fitted
 

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from floa_app.errors import RunError
 from floa_app.parties.experiment import Experiment
 from floa_app.studies.bound.theorem import Constants
+from floa_app.support.errors import RunError
 from floa_app.training.network import seeded
 from strategies.protocol.global_model import GlobalModel
 

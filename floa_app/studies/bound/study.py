@@ -12,8 +12,6 @@ from torch import Tensor
 
 from attacks.faults import Fault
 from floa_app.assembly.experiment import assemble, counted
-from floa_app.errors import InputError
-from floa_app.files import write_json
 from floa_app.parties.experiment import Experiment
 from floa_app.parties.stores import store_for
 from floa_app.parties.threats import Threats
@@ -23,6 +21,8 @@ from floa_app.settings.model import Settings
 from floa_app.simulation.local_engine import local_engine
 from floa_app.studies.bound.estimation import Estimate, Objective, estimate
 from floa_app.studies.bound.theorem import Theorem
+from floa_app.support.errors import InputError
+from floa_app.support.files import write_json
 
 FORMAT_VERSION = 1
 _CLEAN_ROUNDS = 10

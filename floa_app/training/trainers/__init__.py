@@ -7,7 +7,7 @@ __all__ = ["TRAINERS", "LocalTraining", "Trainer"]
 
 TRAINERS: dict[str, type[Trainer]] = {
     "sgd": sgd.SGD,
-    "fl-oa": floa.FLOA,
+    "fl-oa": floa.FLOATrainer,
     "fedspeed": fedspeed.FedSpeed,
     "fedprox": fedprox.FedProx,
     "feddyn": feddyn.FedDyn,

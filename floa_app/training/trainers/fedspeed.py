@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from floa_app.training.trainers.floa import FLOA
+from floa_app.training.trainers.floa import FLOATrainer
 from strategies.rules.base import require
 
 
 @dataclass
-class FedSpeed(FLOA):
+class FedSpeed(FLOATrainer):
     """FL-OA's steps, but a device sends its plain offset and the server adds all corrections."""
 
     alpha: float = 10.0

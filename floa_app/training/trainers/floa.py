@@ -9,7 +9,7 @@ from strategies.rules.base import require
 
 
 @dataclass
-class FLOA(Trainer):
+class FLOATrainer(Trainer):
     """An ascent step, a proximal term, and a correction for the offsets of earlier rounds."""
 
     alpha: float = 1.0

@@ -8,8 +8,8 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
-from floa_app.errors import InputError
-from floa_app.files import check_version, replacing
+from floa_app.support.errors import InputError
+from floa_app.support.files import check_version, replacing
 
 
 def serialised(tensors: Mapping[str, Tensor], version: int, **notes: Any) -> bytes:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from floa_app.errors import InputError, blame
+from floa_app.support.errors import InputError, blame
 
 
 @contextmanager

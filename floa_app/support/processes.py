@@ -13,8 +13,8 @@ from pathlib import Path
 
 import psutil
 
-from floa_app import guardian
-from floa_app.errors import RunError
+from floa_app.support import guardian
+from floa_app.support.errors import RunError
 
 _LONGEST_LINE = 10_000
 

@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from types import FrameType
 
-from floa_app.errors import InputError, RunError, describe
+from floa_app.support.errors import InputError, RunError, describe
 
 _OURS = ("floa_app", "strategies", "attacks")
 _ON_THEIR_BEHALF = "floa_app.assembly.functions"

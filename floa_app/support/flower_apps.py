@@ -6,10 +6,8 @@ from pathlib import Path
 
 import tomli_w
 
-from floa_app.settings.model import Scalar
 
-
-def write_app(folder: Path, config: Mapping[str, Scalar], package: str = "floa_app") -> None:
+def write_app(folder: Path, config: Mapping[str, object], package: str = "floa_app") -> None:
     """An app that holds only settings. Its components are the installed package's."""
     components = {
         "serverapp": f"{package}.server_app:app",

@@ -6,7 +6,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from floa_app.errors import InputError
+from floa_app.support.errors import InputError
 
 _CONTAINER_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
 
