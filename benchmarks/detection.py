@@ -35,7 +35,7 @@ def rates(settings: Settings, rule: Rule | None = None) -> str:
     if rule is not None:
         experiment = replace(experiment, make_rule=lambda: rule)
     refused: dict[bool, list[bool]] = {True: [], False: []}
-    for round_, result in play(experiment, settings.num_server_rounds):
+    for round_, result in play(experiment, settings.run.num_server_rounds):
         for record in result.records:
             refused[experiment.threats.misbehaves(round_, record.device)].append(not record.score)
     return " / ".join(f"{100 * sum(own) / max(1, len(own)):.1f}" for own in refused.values())

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from floa_app.settings.model import Scalar
+from floa_app.settings.fields import Scalar
 from floa_app.settings.reading import read_toml
 
 Config = dict[str, Scalar]

@@ -18,7 +18,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from floa_app.assembly.experiment import assemble
-from floa_app.settings.model import Settings
+from floa_app.settings.model import validate
 from floa_app.simulation.local_engine import InProcess
 from floa_app.training.state import MemoryStore
 from strategies.protocol.global_model import GlobalModel
@@ -58,7 +58,7 @@ class Tapped(InProcess):
 
 
 def first_round(private: bool) -> Tapped:
-    experiment = assemble(Settings.model_validate(SETTINGS | {"private": private}))
+    experiment = assemble(validate(SETTINGS | {"private": private}))
     wire = Tapped(experiment, MemoryStore())
     play_round(experiment.make_server(), wire, 1, experiment.initial_model)
     return wire

@@ -7,6 +7,7 @@ import random
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from floa_app.support.clashes import require_unshadowed
 from floa_app.support.errors import InputError, RunError
 from floa_app.task import Task
 
@@ -40,6 +41,7 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    require_unshadowed()
     draws = random.getstate()  # from which some libraries draw as they are imported
     module = import_module(f"{__name__}.api.{_MODULES[name]}")
     random.setstate(draws)

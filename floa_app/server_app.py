@@ -22,7 +22,7 @@ app = ServerApp()
 def main(grid: Grid, context: Context) -> None:
     with failures_logged():
         run = _prepare(grid, context)
-        if run.settings.engine == "local":
+        if run.settings.run.engine == "local":
             run_locally(run)
         else:
             run.complete(lambda: _start_engine(run, grid))
@@ -42,4 +42,4 @@ def _prepare(grid: Grid, context: Context) -> Run:
 def _start_engine(run: Run, grid: Grid) -> FlowerEngine:
     workspace = Workspace(run.folder.state)
     workspace.publish(run.settings, run.experiment)
-    return FlowerEngine(run.experiment, grid, workspace, run.settings.round_timeout)
+    return FlowerEngine(run.experiment, grid, workspace, run.settings.run.round_timeout)

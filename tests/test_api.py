@@ -396,10 +396,10 @@ def test_nothing_outside_a_call_changes_or_has_a_say(tmp_path_factory, monkeypat
 
 
 def test_progress_names_no_folder_that_is_gone_and_warnings_come_without_it(capsys):
-    unstable = {"dataset": blobs(), "root_size": 20, "trainer": "fl-oa", "alpha": 0.05}
+    unstable = {"dataset": blobs(), "root_size": 20, "strategy": "fedavg", "trainer": "fl-oa"}
     with pytest.warns(UserWarning, match="proximal term unstable"):
-        run(**unstable, local_steps=1)
-    run(**unstable, local_steps=1, progress=True)
+        run(**unstable, alpha=0.05, local_steps=1)
+    run(**unstable, alpha=0.05, local_steps=1, progress=True)
     shown = capsys.readouterr().out
     assert "round 3/3" in shown
     assert "proximal term unstable" in shown

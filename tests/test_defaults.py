@@ -33,7 +33,7 @@ BY_SITE = "dataset=t.csv", "label=label", "site-column=clinic", "root-size=30"
 
 
 def chosen(settings):
-    return settings.attack, settings.strategy, settings.fraction_train
+    return settings.threat.attack, settings.defence.strategy, settings.run.fraction_train
 
 
 def stored(folder):
@@ -108,7 +108,7 @@ def test_a_run_resumes_with_what_it_stored_and_not_with_a_default(floa, table):
     run = floa(*BY_SITE, "strategy=median", "attack=gaussian", "fraction-train=0.7")
     sent = flower_defaults() | {"output-dir": str(run.folder), "resume": True}
     settings = prepare(from_run_config(sent, ["output-dir", "resume"]), Display()).settings
-    assert (*chosen(settings), settings.num_server_rounds) == ("gaussian", "median", 0.7, 3)
+    assert (*chosen(settings), settings.run.num_server_rounds) == ("gaussian", "median", 0.7, 3)
 
 
 @pytest.mark.parametrize(

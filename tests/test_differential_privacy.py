@@ -16,7 +16,7 @@ from floa_app.data.examples import DatasetExamples, TensorExamples
 from floa_app.deploy.checking import parties_in
 from floa_app.deploy.trial import loopback_copy
 from floa_app.parties.accounts import AccountFile, pay, rounds_left
-from floa_app.settings.model import Settings
+from floa_app.settings.model import validate
 from floa_app.training.batches import Job, Noise
 from floa_app.training.budget import Budget, Spending
 from floa_app.training.learner import Learner
@@ -53,7 +53,7 @@ def test_the_account_agrees_with_another_and_lasts_for_the_planned_rounds(tmp_pa
 def one_step(settings, rows, noise, seed=0):
     """The gradient that a device takes one step along."""
     own = {"strategy": "fedavg", "attack": "none", "local-steps": 1, "learning-rate": 1}
-    experiment = assemble(Settings.model_validate(own | {"privacy-epsilon": 8} | settings))
+    experiment = assemble(validate(own | {"privacy-epsilon": 8} | settings))
     job = Job(rows, 0, noise=Noise(noise, repeatable_seed(seed)))
     (trained,) = experiment.learner.train(experiment.initial_model, 1, [job], MemoryStore())
     return -trained.update, experiment

@@ -42,7 +42,7 @@ def signing_key(folder):
 
 
 def one_more_round(make_link, folder):
-    rounds = Party(folder / "server").settings.num_server_rounds
+    rounds = Party(folder / "server").settings.run.num_server_rounds
     edit(folder / "server/settings.toml", f"rounds = {rounds}", f"rounds = {rounds + 1}")
     return play(make_link, folder)
 
@@ -110,7 +110,10 @@ def test_a_site_that_joins_reads_the_settings_as_its_federation_does(init, versi
     server = init("trainer=fedspeed", "alpha=1") / "server"
     edit(server / "schema.json", '"format-version": 2', f'"format-version": {version}')
     join(site := Path("f/site"))
-    assert (Party(site).config.format_version, Party(site).settings.alpha) == (version, alpha)
+    assert (Party(site).config.format_version, Party(site).settings.training.alpha) == (
+        version,
+        alpha,
+    )
     assert Party(site).agreement == Party(server).agreement
 
 

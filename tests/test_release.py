@@ -91,7 +91,7 @@ def test_a_sweep_keeps_its_cells_and_its_table(sweep):
     assert (done.code, done.ran) == (0, [])
     assert pd.read_csv("sweep/report/accuracy.csv").equals(pd.read_csv("sweep-accuracy.csv"))
     longer = sweep(text.replace('"median"', '"median", "fedavg"'), folder="sweep")
-    assert [cell.settings.strategy for cell in longer.ran] == ["fedavg"]
+    assert [cell.settings.defence.strategy for cell in longer.ran] == ["fedavg"]
 
 
 def test_a_cell_of_the_earlier_cone_audit_runs_again(sweep):

@@ -67,18 +67,21 @@ def test_variants_set_several_settings_and_options_add_up(sweep):
     )
     (cell,) = done.ran
     assert cell.labels["method"] == "careful"
-    assert cell.settings.local_steps == 2
-    assert cell.settings.strategy_options == "fit-steps=0 bar=0.8"
+    assert cell.settings.training.local_steps == 2
+    assert cell.settings.defence.strategy_options == "fit-steps=0 bar=0.8"
 
 
 def test_without_attackers_all_attacks_are_one_run(sweep):
     done = sweep(QUICK + '[grid]\nattack-fraction = [0, 0.2]\nattack = ["alie", "ipm"]')
-    assert [cell.settings.attack for cell in done.ran] == ["none", "alie", "ipm"]
+    assert [cell.settings.threat.attack for cell in done.ran] == ["none", "alie", "ipm"]
 
 
 def test_the_command_line_narrows_an_axis_and_sets_other_keys(sweep):
     done = sweep(GRID, "strategy=median", "seed=1,7", "local-steps=1")
-    assert [(c.settings.strategy, c.settings.seed, c.settings.local_steps) for c in done.ran] == [
+    assert [
+        (c.settings.defence.strategy, c.settings.run.seed, c.settings.training.local_steps)
+        for c in done.ran
+    ] == [
         ("median", 1, 1),
         ("median", 7, 1),
     ]
@@ -101,7 +104,7 @@ def test_a_change_to_code_that_a_rule_imports_runs_its_cells_again(sweep):
     Path("unrelated.py").write_text("x = 1")
     assert sweep(text).ran == []
     Path("own_helper.py").write_text("WEIGHT = 2.0")
-    assert [cell.settings.strategy for cell in sweep(text).ran] == ["own_rule:Equal"]
+    assert [cell.settings.defence.strategy for cell in sweep(text).ran] == ["own_rule:Equal"]
 
 
 @pytest.fixture
@@ -123,7 +126,9 @@ def edit_source(monkeypatch, tmp_path):
 
 def test_cells_of_a_changed_algorithm_run_again_and_their_results_are_kept(sweep, edit_source):
     first = sweep(GRID)
-    medians = {c.key: summary(first, c.key) for c in first.ran if c.settings.strategy == "median"}
+    medians = {
+        c.key: summary(first, c.key) for c in first.ran if c.settings.defence.strategy == "median"
+    }
     edit_source("strategies.rules.coordinatewise", '"""', '"""Another remark. ')
     assert sweep(GRID).ran == []
     edit_source("strategies.rules.coordinatewise", "return ", "return 2 * ")
@@ -169,7 +174,7 @@ def test_a_failed_cell_stops_no_other_and_is_tried_again(sweep):
     done = sweep(text)
     assert done.code == 1 and "the root disk is gone" in done.output
     assert [summary(done, cell.key)["status"] for cell in done.ran] == ["failed", "finished"]
-    assert [cell.settings.strategy for cell in sweep(text).ran] == ["mine:BrokenAudit"]
+    assert [cell.settings.defence.strategy for cell in sweep(text).ran] == ["mine:BrokenAudit"]
 
 
 def test_a_stalled_or_diverged_cell_is_a_result(sweep):
@@ -270,11 +275,14 @@ candidates = { learning-rate = [1e-6, 0.1] }
 def test_tuning_runs_on_its_own_seeds_and_reports_the_winner(sweep):
     done = sweep(TUNED)
     trials, reported = done.ran[:4], done.ran[4:]
-    assert {(c.settings.seed, c.settings.validation_fraction) for c in trials} == {
+    assert {(c.settings.run.seed, c.settings.data.validation_fraction) for c in trials} == {
         (100, 0.1),
         (101, 0.1),
     }
-    assert [(c.settings.seed, c.settings.learning_rate) for c in reported] == [(0, 0.1), (1, 0.1)]
+    assert [(c.settings.run.seed, c.settings.training.learning_rate) for c in reported] == [
+        (0, 0.1),
+        (1, 0.1),
+    ]
     for line in manifest(done)["tuning"]:
         scores = [summary(done, key)["validation-accuracy"] for key in line["keys"]]
         assert line["score"] == fmean(scores)
@@ -369,7 +377,9 @@ def test_each_attack_gets_its_own_grid_of_options(sweep):
         alie = { z = 6 }
         """
     )
-    assert {(cell.settings.attack, cell.settings.attack_options) for cell in done.ran} == {
+    assert {
+        (cell.settings.threat.attack, cell.settings.threat.attack_options) for cell in done.ran
+    } == {
         ("none", ""),
         ("label-flip", ""),
         ("alie", "z=6"),

@@ -1,17 +1,22 @@
-"""Data in memory, written as the files that the commands read, so that both read it alike."""
+"""Data in memory, in the forms that the readers of files take, so that both read it alike."""
 
+import hashlib
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset, TensorDataset, default_collate
 
 from floa_app.data.fields import packed
+from floa_app.settings.given import Given
 from floa_app.support.errors import InputError, blame
+from floa_app.support.files import make_folder
 
 LABEL = "label"
 
@@ -52,41 +57,69 @@ def labels_of(data: Any) -> list[str]:
     return [str(getattr(data[1], "name", None) or LABEL)]
 
 
-def write_data(data: Any, stem: Path) -> Path:
-    """Returns the file's path, which ends in what suits the data."""
+def held(data: Any, title: str) -> Given:
+    """A table or arrays, from any form of data that `run` takes. Messages call it `title`."""
     if (table := as_table(data)) is not None:
-        write_table(table, path := stem.with_name(f"{stem.name}.parquet"))
-        return path
+        return held_table(table, title)
     inputs, targets = collated(data) if isinstance(data, Dataset) else _pair(data)
     if (targets := as_array(targets)).dtype.kind != "f" and targets.shape[1:] == (1,):
         targets = targets[:, 0]  # a column of classes
-    write_arrays(path := stem.with_name(f"{stem.name}.npz"), inputs=inputs, targets=targets)
-    return path
+    return held_arrays(title, inputs=inputs, targets=targets)
 
 
-def write_arrays(path: Path, **given: Any) -> None:
-    arrays: dict[str, Any] = {name: as_array(own) for name, own in given.items()}
+def held_arrays(title: str, **given: Any) -> Given:
+    """Arrays by name, as an .npz file has them."""
+    arrays = {name: as_array(own) for name, own in given.items()}
     for name, array in arrays.items():
         if array.dtype.kind not in "fiub":
             raise InputError(f"the {name} must be a dense array of numbers, and are {array.dtype}")
-    np.savez(path, **arrays)
+    return Given(arrays, title)
 
 
-def write_sites(sites: Mapping[Any, Any], folder: Path) -> None:
-    folder.mkdir()
+def held_sites(sites: Any, title: str) -> Given:
+    """Each site's table or arrays, by its name."""
+    if not isinstance(sites, Mapping):
+        raise InputError("expected a folder, or a dict with each site's data under its name")
+    parts = {}
     for name, data in sites.items():
         with blame(f"site {name!r}"):
             if Path(text := str(name)).name != text or text.startswith("."):
                 raise InputError("its name has to be one that a file can have")
-            write_data(data, folder / text)
+            parts[text] = held(data, f"{title}/{text}")
+    return Given(parts, title)
 
 
-def write_table(frame: pd.DataFrame, path: Path) -> None:
-    """Parquet wants texts for names, and one type in a column. The index is no input."""
+def held_table(frame: pd.DataFrame, title: str) -> Given:
+    """With texts for names and Arrow's types, as a copy in Parquet has. The index is no input."""
     frame = frame.set_axis(list(map(str, frame.columns)), axis=1)
     if frame.columns.has_duplicates:
         raise InputError(f"two columns are called {frame.columns[frame.columns.duplicated()][0]!r}")
-    frame.apply(_storable).to_parquet(path, index=False)
+    typed = pyarrow.Table.from_pandas(frame.apply(_storable), preserve_index=False)
+    return Given(typed.to_pandas(), title)
+
+
+def copy_into(data: Given, name: str, home: Path) -> Path:
+    """Write the data for other processes. It is named by its content, so that settings repeat."""
+    make_folder(home, private=True)
+    with tempfile.TemporaryDirectory(dir=home) as beside:  # so that it appears whole
+        path, digest = _write(data, Path(beside, name)), hashlib.sha256()
+        for file in sorted(path.iterdir()) if path.is_dir() else [path]:
+            with file.open("rb") as content:
+                digest.update(file.name.encode() + hashlib.file_digest(content, "sha256").digest())
+        target = home / f"{digest.hexdigest()[:32]}{path.suffix}"
+        return target if target.exists() else path.replace(target)
+
+
+def _write(data: Given, stem: Path) -> Path:
+    if isinstance(data.value, pd.DataFrame):
+        data.value.to_parquet(path := stem.with_name(f"{stem.name}.parquet"), index=False)
+    elif isinstance(data.value.get("inputs"), np.ndarray):
+        np.savez(path := stem.with_name(f"{stem.name}.npz"), **data.value)
+    else:
+        (path := stem).mkdir()
+        for name, site in data.value.items():
+            _write(site, stem / name)
+    return path
 
 
 def _storable(column: pd.Series) -> pd.Series:

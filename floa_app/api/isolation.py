@@ -5,13 +5,12 @@ import random
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
-from floa_app.assembly import given
 from floa_app.support.errors import InputError, RunError
 from floa_app.support.own_code import own_error, stops_at_own_errors
 
@@ -22,9 +21,6 @@ _Draws = tuple[Any, Any, torch.Tensor]
 class Scope:
     """A call's work happens inside. It may be entered again, as it is for each round."""
 
-    objects: dict[str, given.Given] = field(default_factory=dict)
-    aliases: dict[str, str] = field(default_factory=dict)
-    """What messages say in place of a file that stands for data in memory."""
     _draws: _Draws | None = None
 
     def seed(self, seed: int) -> None:
@@ -33,15 +29,9 @@ class Scope:
         np.random.seed(seed)
         torch.default_generator.manual_seed(seed)
 
-    def reworded(self, text: str) -> str:
-        for path, alias in self.aliases.items():
-            text = text.replace(path, alias)
-        return text
-
     @contextmanager
     def entered(self) -> Iterator[None]:
         with ExitStack() as undo:
-            undo.callback(given.objects.reset, given.objects.set(self.objects))
             undo.callback(stops_at_own_errors.reset, stops_at_own_errors.set(True))
             undo.callback(sys.path.__setitem__, slice(None), list(sys.path))
             undo.callback(_set_environment, dict(os.environ))
@@ -50,7 +40,6 @@ class Scope:
             try:
                 yield
             except (InputError, RunError) as error:
-                error.args = (self.reworded(str(error)),)
                 if (cause := own_error(error)) is None or cause is error:
                     raise
                 cause.add_note(str(error))

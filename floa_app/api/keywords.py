@@ -1,12 +1,9 @@
-"""From Python's keywords to settings, which hold only numbers and text."""
+"""From Python's keywords to the values of settings."""
 
 import copy
-import hashlib
 import inspect
 import os
-import shutil
 import sys
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -20,11 +17,9 @@ from torch import nn
 from torch.utils.data import Dataset
 
 from attacks import Attack
-from floa_app.api.data import as_table, is_read_on_demand, labels_of, write_data, write_sites
-from floa_app.api.isolation import Scope
+from floa_app.api.data import as_table, copy_into, held, held_sites, is_read_on_demand, labels_of
 from floa_app.assembly.functions import as_factory, is_plain
-from floa_app.assembly.given import PREFIX, Given
-from floa_app.data.cache import cache_folder
+from floa_app.settings.given import PREFIX, Given
 from floa_app.settings.lists import joined
 from floa_app.settings.reading import with_canonical_keys
 from floa_app.support.errors import InputError, blame
@@ -47,10 +42,9 @@ _DATA = ("dataset", "test-dataset", "root-dataset", "sites")
 
 @dataclass
 class Translator:
-    scope: Scope
-    scratch: Path
-    keeps_data: bool = False
-    """In the cache, since a folder's settings name it, and its runs may be taken up again."""
+    copies: Path | None = None
+    """Where data in memory is copied to, if other processes or later commands will read it."""
+    titles: set[str] = field(default_factory=set)
     tables: list[pd.DataFrame] = field(default_factory=list)
     """Those that were given to train on."""
 
@@ -67,7 +61,7 @@ class Translator:
         return {key: self.value(key, value) for key, value in given.items()}
 
     def value(self, key: str, value: Any) -> Any:
-        if isinstance(value, str | os.PathLike | np.generic):
+        if isinstance(value, str | os.PathLike | np.generic | Given):
             return _scalar(value)
         if key in _CODE:
             return self._code(key, value)
@@ -75,51 +69,45 @@ class Translator:
             return self._on_demand(value)
         if key in _DATA:
             with blame(key):
-                return self._file(key, value)
+                return self._data(key, value)
         if key.endswith("-options") and isinstance(value, Mapping):
             return " ".join(_option(key, name, own) for name, own in value.items())
         if isinstance(value, list | tuple | range | np.ndarray | pd.Index):
             return [_scalar(item) for item in value]
         return value
 
-    def _code(self, key: str, value: Any) -> str:
-        if name := _importable_name(key, value):
-            return name
-        return self._named(factory_of(key, value), label_for(value))
+    def _code(self, key: str, value: Any) -> str | Given:
+        return _importable_name(key, value) or self._numbered(code_for(key, value))
 
-    def _on_demand(self, dataset: Any) -> str:
-        return self._named(dataset, type(dataset).__name__)
+    def _on_demand(self, dataset: Any) -> Given:
+        return self._numbered(Given(dataset, PREFIX + type(dataset).__name__))
 
-    def _named(self, value: Any, label: str) -> str:
-        names = (f"{PREFIX}{label}" + f"-{k}" * (k > 1) for k in count(1))
-        name = next(own for own in names if own not in self.scope.objects)
-        self.scope.objects[name] = Given(value)
-        return name
-
-    def _file(self, key: str, data: Any) -> str:
-        folder = Path(tempfile.mkdtemp(dir=self.scratch))
-        if key != "sites":
-            path = write_data(data, folder / key)
-        elif isinstance(data, Mapping):
-            write_sites(data, path := folder / key)
-        else:
-            raise InputError("expected a folder, or a dict with each site's data under its name")
+    def _data(self, key: str, data: Any) -> Given:
+        given = held_sites(data, f"<{key}>") if key == "sites" else held(data, f"<{key}>")
         if key in ("dataset", "sites"):
             parts = data.values() if key == "sites" else [data]
             self.tables += [table for table in map(as_table, parts) if table is not None]
-        path = _kept(path) if self.keeps_data else path
-        self.scope.aliases[str(path)] = f"<{key}>"
-        return str(path)
+        given.copy = self.copies and copy_into(given, key, self.copies)
+        return self._numbered(given)
+
+    def _numbered(self, given: Given) -> Given:
+        """A sweep may have several of one name."""
+        titles = (f"{given.title}-{k}" if k > 1 else given.title for k in count(1))
+        given.title = next(own for own in titles if own not in self.titles)
+        self.titles.add(given.title)
+        return given
 
 
-def factory_of(key: str, value: Any) -> Any:
-    """An instance is copied each time, so that the caller's own never changes."""
+def code_for(key: str, value: Any) -> Given:
+    """What makes the rule, model or the like. An instance is copied, so that it never changes."""
     if isinstance(value, _CODE[key]):
-        return partial(_copy_of, value)
-    if not callable(value) or isinstance(value, (Rule, Attack)):
+        factory: Any = partial(_copy_of, value)
+    elif callable(value) and not isinstance(value, (Rule, Attack)):
+        factory = as_factory(key, value) if is_plain(key, value) else value
+    else:
         wanted = f"a name, a function, a class or an instance of {_CODE[key].__name__}"
         raise InputError(f"{key}: expected {wanted}, not a {type(value).__name__}")
-    return as_factory(key, value) if is_plain(key, value) else value
+    return Given(factory, PREFIX + label_for(value))
 
 
 def _copy_of(value: Any, /) -> Any:
@@ -156,17 +144,3 @@ def _option(key: str, name: str, value: Any) -> str:
         )
     quote = ("'" if '"' in value else '"') if isinstance(value, str) else ""
     return f"{name}={quote}{value}{quote}"
-
-
-def _kept(path: Path) -> Path:
-    """Named by its content, so that the same data gives the same settings."""
-    digest = hashlib.sha256()
-    for file in sorted(path.iterdir()) if path.is_dir() else [path]:
-        with file.open("rb") as content:
-            digest.update(file.name.encode() + hashlib.file_digest(content, "sha256").digest())
-    home = cache_folder() / "given"
-    if not (target := home / f"{digest.hexdigest()[:32]}{path.suffix}").exists():
-        home.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=home) as beside:  # so that it appears whole
-            Path(shutil.move(path, beside)).replace(target)
-    return target

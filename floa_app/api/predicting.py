@@ -3,7 +3,6 @@
 import copy
 import json
 import os
-import tempfile
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -14,13 +13,14 @@ from typing import Any
 import pandas as pd
 from torch.utils.data import Dataset
 
-from floa_app.api.data import as_array, collated, write_arrays, write_table
+from floa_app.api.data import as_array, collated, held_arrays, held_table
 from floa_app.api.isolation import Scope
 from floa_app.data.schema import shown_classes
 from floa_app.data.tables.headers import tidy
 from floa_app.parties.experiment import Experiment
 from floa_app.serving.prediction import predicted
 from floa_app.serving.saved import SavedModel
+from floa_app.settings.given import Given
 from floa_app.settings.model import Settings
 from floa_app.support.errors import InputError, blame
 from floa_app.training.network import Network
@@ -56,41 +56,35 @@ class Predictor:
     labels: Labels = field(default_factory=dict)
 
     def __call__(self, data: Any, probabilities: bool) -> Any:
-        scope, is_table = Scope(), self.saved.about["preprocessing"].get("kind") == "table"
+        is_table = self.saved.about["preprocessing"].get("kind") == "table"
         if is_table and isinstance(data, Mapping):
             data = pd.DataFrame(data)
-        with tempfile.TemporaryDirectory() as scratch, scope.entered():
-            if not isinstance(data, str | os.PathLike):
-                with blame("the data to predict for"):
-                    file = self._written(data, Path(scratch))
-                scope.aliases[str(file)] = "<data>"
-            else:
-                file = Path(data)
-            inputs, found = predicted(self.saved, file, self.saved.settings)
+        with Scope().entered():
+            with blame("the data to predict for"):
+                source = Path(data) if isinstance(data, str | os.PathLike) else self._held(data)
+            inputs, found = predicted(self.saved, source, self.saved.settings)
         for warning in inputs.warnings:
-            warnings.warn(scope.reworded(warning), stacklevel=3)
+            warnings.warn(warning, stacklevel=3)
         is_frame = isinstance(data, pd.DataFrame | pd.Series)
         if isinstance(data, str | os.PathLike):
             found = found.set_axis(inputs.known_by.iloc[:, 0].loc[found.index])
-        elif file.suffix == ".parquet":  # whose empty rows the reader leaves out
+        elif is_table:  # whose empty rows the reader leaves out
             found = found.reindex(range(1, len(data) + 1))
         found = self._chosen(found.set_axis(data.index) if is_frame else found, probabilities)
         return found if is_frame or isinstance(data, str | os.PathLike) else found.to_numpy()
 
-    def _written(self, data: Any, folder: Path) -> Path:
+    def _held(self, data: Any) -> Given:
         how = self.saved.about["preprocessing"]
         if isinstance(data, Dataset):
             data = collated(data)[0]
         if how.get("kind") != "table":
-            write_arrays(path := folder / "data.npz", inputs=data)
-            return path
+            return held_arrays("<data>", inputs=data)
         if not isinstance(data, pd.DataFrame):
             rows, names = as_array(data), [own["name"] for own in how["features"]]
             if rows.ndim not in (1, 2) or rows[:1].size != len(names):
                 raise InputError(f"each row needs a value for each of: {', '.join(names)}")
             data = pd.DataFrame(rows, columns=names)
-        write_table(data, path := folder / "data.parquet")
-        return path
+        return held_table(data, "<data>")
 
     def _chosen(self, found: pd.DataFrame, probabilities: bool) -> pd.Series | pd.DataFrame:
         own = self._own_labels()

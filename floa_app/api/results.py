@@ -11,14 +11,12 @@ import pandas as pd
 from torch import nn
 
 from floa_app.api.isolation import Scope
-from floa_app.api.keywords import factory_of
+from floa_app.api.keywords import code_for
 from floa_app.api.predicting import Predictor
-from floa_app.assembly.given import Given
 from floa_app.reports import results as stored
-from floa_app.runs.devices import device_rows
+from floa_app.runs.devices import read_devices
 from floa_app.runs.folder import Line, RunFolder
 from floa_app.serving.saved import SavedModel
-from floa_app.support.errors import blame
 from floa_app.sweeps.grid import label_of
 
 _MAIN_FIGURES = ("accuracy", "r2", "perplexity", "root-accuracy", "root-r2", "root-perplexity")
@@ -77,7 +75,7 @@ class Result(_HasModel):
         super().__init__(make_predictor)
         self.summary: dict[str, Any] = folder.read_json("summary.json")
         self.history: pd.DataFrame = table_of(folder.lines("metrics.jsonl"), "round")
-        self.devices: pd.DataFrame = _devices(folder)
+        self.devices: pd.DataFrame = table_of(read_devices(folder), "device")
         self.folder: Path | None = folder.path if is_kept else None
 
     def __repr__(self) -> str:
@@ -128,12 +126,7 @@ class SweepResult:
             [place | {"round": 0} | line | place for place, cell in cells for line in cell.rounds]
         )
         self.devices: pd.DataFrame = pd.DataFrame(
-            [
-                place | row | place
-                for place, cell in cells
-                if cell.folder and cell.rounds
-                for row in _devices(cell.folder).to_dict("records")
-            ]
+            [place | row | place for place, cell in cells for row in cell.devices]
         )
         self.folder: Path | None = path if is_kept else None
 
@@ -160,18 +153,12 @@ def load(
     run = RunFolder(path / "run" if (path / "party.toml").exists() else path)
     if not stored.read_results(run.path).is_one_run:
         return SweepResult(path, is_kept=True)
-    settings = run.settings().as_config()
-    scope = Scope(
-        {
-            str(settings[key]): Given(factory_of(key, own))
-            for key, own in {"model": model, "task": task}.items()
-            if own is not None
-        }
-    )
+    given = {"model": model, "task": task}
+    code = {key: code_for(key, own) for key, own in given.items() if own is not None}
 
     def make_predictor() -> Predictor:
-        with scope.entered():
-            return Predictor(SavedModel.open(path))
+        with Scope().entered():
+            return Predictor(SavedModel.open(path, **code))
 
     return Result(run, True, make_predictor)
 
@@ -179,18 +166,6 @@ def load(
 def table_of(lines: Iterable[Line], first: str) -> pd.DataFrame:
     table = pd.DataFrame([{first: line[first], **line} for line in lines])
     return table if len(table) else pd.DataFrame(columns=[first])
-
-
-def _devices(folder: RunFolder) -> pd.DataFrame:
-    """A folder of format version 1 may lack the file, and has what it takes in the audit log."""
-    if not (path := folder.path / "devices.csv").exists():
-        audit = folder.read_lines("audit.jsonl")
-        attackers = {line["device"] for line in audit if line.get("attacker")}
-        is_known = any("attacker" in line for line in audit)
-        return table_of(device_rows(audit, {}, attackers if is_known else None), "device")
-    with blame(f"cannot read {path}"):
-        table = pd.read_csv(path, dtype={"name": str, "why": str}, keep_default_na=False)
-    return table.assign(name=table["name"].str.replace(r"^'(?=[=+\-@])", "", regex=True))
 
 
 def _place(cell: stored.Reported) -> Line:

@@ -13,11 +13,14 @@ from floa_app.api.isolation import Scope
 from floa_app.api.keywords import Translator
 from floa_app.api.predicting import Predictor, labels_in, snapshot
 from floa_app.api.results import Result, Round
+from floa_app.data.cache import cache_folder
 from floa_app.runs.display import Display, for_standard_output
 from floa_app.runs.folder import RunFolder
 from floa_app.runs.loop import Run
 from floa_app.serving.saved import SavedModel
-from floa_app.settings.model import Settings, canonical_key, validate
+from floa_app.settings.checking import canonical_key
+from floa_app.settings.given import Given
+from floa_app.settings.model import Settings, validate
 from floa_app.settings.reading import read_file, with_canonical_keys
 from floa_app.simulation.starting import engine_of, prepare, run_locally
 from floa_app.support.errors import InputError
@@ -59,7 +62,7 @@ def run(
     """
     with closing(_Call(file, settings, progress)) as call, call.scope.entered():
         checked = call.settings()
-        if checked.engine == "flower":
+        if checked.run.engine == "flower":
             from floa_app.simulation.on_flower import run_on_flower  # slow to import
 
             folder = RunFolder(run_on_flower(checked))
@@ -68,7 +71,6 @@ def run(
             run_locally(prepared := prepare(checked, call.display()))
             folder, predictor = prepared.folder, call.predictor(prepared, prepared.model)
         result = Result(folder, call.is_kept, lambda: predictor)
-    result.summary["warnings"] = list(map(call.scope.reworded, result.summary["warnings"]))
     call.warn(result.summary["warnings"])
     return result
 
@@ -101,7 +103,7 @@ def _played(call: "_Call") -> Iterator[Any]:
     """First None, once the run is prepared. From then on, closing this clears up."""
     with closing(call):
         with call.scope.entered():
-            if (checked := call.settings()).engine != "local":
+            if (checked := call.settings()).run.engine != "local":
                 raise InputError("rounds are stepped through on the local engine; leave engine out")
             prepared = prepare(checked, call.display())
         yield None
@@ -129,21 +131,20 @@ class _Call:
         self._scratch = tempfile.TemporaryDirectory(prefix="floa-")
         self._warned: set[str] = set()
         self.is_kept, self.scope = keeps_folder(keywords), Scope()
-        self._translator = Translator(self.scope, Path(self._scratch.name), self.is_kept)
+        scratch = Path(self._scratch.name) if keywords.get("engine") else None
+        self._translator = Translator(copies_folder() if self.is_kept else scratch)
 
     def display(self) -> Display:
-        return (
-            for_standard_output(self.is_kept, self.scope.reworded) if self._progress else Display()
-        )
+        return for_standard_output(self.is_kept) if self._progress else Display()
 
     def settings(self) -> Settings:
         values = self._translator.values(self._keywords)
         settings = validate(values)
-        if settings.engine == "flower" and self.scope.objects:
-            name = next(iter(self.scope.objects))
-            raise InputError(f"Flower's nodes cannot import {name}; put it in a module")
-        self.scope.seed(settings.seed)
-        if self.is_kept or settings.resume or settings.resume_from:
+        for own in values.values() if settings.run.engine == "flower" else ():
+            if isinstance(own, Given) and not own.copy:
+                raise InputError(f"Flower's nodes cannot import {own}; put it in a module")
+        self.scope.seed(settings.run.seed)
+        if self.is_kept or settings.run.resume or settings.run.resume_from:
             return settings
         return validate(values | {"output-dir": f"{self._scratch.name}/run", "checkpoint-every": 0})
 
@@ -155,7 +156,7 @@ class _Call:
         for text in [] if self._progress else texts:
             if text not in self._warned:
                 self._warned.add(text)
-                warnings.warn(self.scope.reworded(text), stacklevel=3)
+                warnings.warn(text, stacklevel=3)
 
     def close(self) -> None:
         self._scratch.cleanup()
@@ -163,3 +164,8 @@ class _Call:
 
 def keeps_folder(keywords: Mapping[str, Any]) -> bool:
     return any(canonical_key(key) == "output-dir" and own for key, own in keywords.items())
+
+
+def copies_folder() -> Path:
+    """Where data in memory is kept for a folder whose settings name it."""
+    return cache_folder() / "given"

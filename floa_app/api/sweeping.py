@@ -5,7 +5,6 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
-from pathlib import Path
 from typing import Any
 
 import joblib
@@ -15,9 +14,9 @@ from rich.console import Console
 from floa_app.api.isolation import Scope
 from floa_app.api.keywords import Translator, Values, label_for
 from floa_app.api.results import SweepResult
-from floa_app.api.running import keeps_folder
-from floa_app.assembly.given import Given
-from floa_app.settings.model import Trait, keys_of
+from floa_app.api.running import copies_folder, keeps_folder
+from floa_app.settings.fields import Trait
+from floa_app.settings.model import keys_of
 from floa_app.settings.reading import with_canonical_keys
 from floa_app.support.errors import InputError
 from floa_app.sweeps.grid import Axis, label_of
@@ -64,13 +63,13 @@ def sweep(
     """
     if not isinstance(workers, int) or workers < 1:
         raise InputError(f"workers = {workers!r}: it should be a whole number, at least 1")
-    scope, is_kept = Scope(), keeps_folder(settings)
-    with tempfile.TemporaryDirectory(prefix="floa-") as scratch, scope.entered():
-        planned = _planned(grid, small, settings, Translator(scope, Path(scratch), is_kept))
+    is_kept = keeps_folder(settings)
+    with tempfile.TemporaryDirectory(prefix="floa-") as scratch, Scope().entered():
+        planned = _planned(grid, small, settings, Translator(copies_folder() if is_kept else None))
         if not is_kept:
             planned.plan.overrides["output-dir"] = f"{scratch}/sweep"
         planned.console = Console(quiet=not progress, force_jupyter=False)
-        planned.run_in(_Workers(workers, scope.objects), is_kept)
+        planned.run_in(_Workers(workers), is_kept)
         if is_kept:
             from floa_app.reports.writing import write_report  # matplotlib is slow to import
 
@@ -147,19 +146,16 @@ class _Workers:
     """Ray would change the caller's process in ways that outlast the call."""
 
     slots: int
-    objects: dict[str, Given]
 
     def run(self, jobs: Sequence[CellJob]) -> Iterator[CellJob]:
         if self.slots == 1:
-            return (_work(job, self.objects) for job in jobs)
-        for own in self.objects.values():
-            own.digest()  # so that each worker has the same
+            return map(_work, jobs)
         parallel = joblib.Parallel(self.slots, return_as="generator_unordered")
-        return iter(parallel(joblib.delayed(_work)(job, self.objects) for job in jobs))
+        return iter(parallel(map(joblib.delayed(_work), jobs)))
 
 
-def _work(job: CellJob, objects: dict[str, Given]) -> CellJob:
-    with (scope := Scope(objects)).entered():
-        scope.seed(job.cell.settings.seed)
+def _work(job: CellJob) -> CellJob:
+    with (scope := Scope()).entered():
+        scope.seed(job.cell.settings.run.seed)
         run_job(job)
     return job

@@ -11,6 +11,7 @@ from floa_app.cleansing.rule import Cleansed
 from floa_app.parties.threats import Threats
 from floa_app.settings.model import Settings
 from floa_app.settings.options import parameters_of, parse_options
+from floa_app.settings.specs import TrainingSpec
 from floa_app.support.errors import InputError, blame
 from floa_app.training.trainers import TRAINERS, Trainer
 from floa_app.training.trainers.floa import FLOATrainer
@@ -26,29 +27,23 @@ from strategies.server_steps import ServerStep
 def rule_maker(settings: Settings, threats: Threats) -> Callable[[], Rule]:
     """A function that makes the rule afresh, which can take this run's rounds."""
     make = _strategy_maker(settings, threats)
-    if settings.private:
+    if settings.defence.private:
         check_private(settings, make())
-    if settings.cleanse and settings.observe:
+    if settings.defence.cleanse and settings.defence.observe:
         raise InputError("observe averages all updates as they are, so cleanse would do nothing")
-    return (lambda: Cleansed(make())) if settings.cleanse else make
+    return (lambda: Cleansed(make())) if settings.defence.cleanse else make
 
 
 def _strategy_maker(settings: Settings, threats: Threats) -> Callable[[], Rule]:
-    count = round_size(settings.num_devices, settings.fraction_train)
-    *before, last = (part.strip() for part in settings.strategy.split("+"))
+    count = round_size(settings.run.num_devices, settings.run.fraction_train)
+    spec = settings.defence
+    *before, last = spec.steps_and_rule
     rule = find("strategy", last, RULES)
     factory = chain([find("step", step, STEPS) for step in before], rule)
-    offered = {"misbehaves": threats.misbehaves} if rule is Oracle else {}
+    offered: dict[str, object] = {"kappa": spec.kappa, "detector": str(spec.detector or "")}
+    offered |= {"misbehaves": threats.misbehaves} if rule is Oracle else {}
     make = partial(
-        create,
-        "strategy",
-        settings.strategy,
-        factory,
-        settings.strategy_options,
-        Rule,
-        kappa=settings.kappa,
-        detector=settings.detector,
-        **offered,
+        create, "strategy", spec.strategy, factory, spec.strategy_options, Rule, **offered
     )
 
     def is_too_large(f: int, admitted: int) -> bool:
@@ -60,58 +55,64 @@ def _strategy_maker(settings: Settings, threats: Threats) -> Callable[[], Rule]:
     @cache
     def f_for(admitted: int) -> int:
         """A round's mean attackers, or the most that the rule can bear among so few."""
-        f = share_of(max(count, admitted), settings.attack_fraction)
+        f = share_of(max(count, admitted), settings.threat.attack_fraction)
         if is_too_large(f, admitted):
             f = bisect_left(range(1, f), True, key=partial(is_too_large, admitted=admitted))
             make(f=f).check_count(admitted)
         return f
 
-    with blame(f"strategy {settings.strategy}"):
-        takes_f = "f" in parameters_of(factory).keys() - parse_options(settings.strategy_options)
+    with blame(f"strategy {spec.strategy}"):
+        takes_f = "f" in parameters_of(factory).keys() - parse_options(spec.strategy_options)
     try:
-        if takes_f and settings.assumed_attackers < 0:
+        if takes_f and spec.assumed_attackers is None:
             f_for(count)
             return partial(FollowingCount, make, f_for, count)
-        fixed = partial(make, f=max(0, settings.assumed_attackers))
+        fixed = partial(make, f=spec.assumed_attackers or 0)
         fixed().check_count(count)
         return fixed
     except CannotAggregateError as obstacle:
-        cause = f"strategy {settings.strategy} cannot take this run's rounds: {obstacle}"
+        cause = f"strategy {spec.strategy} cannot take this run's rounds: {obstacle}"
         raise InputError(cause) from None
 
 
 def build_trainer(settings: Settings, rule: Rule) -> Trainer:
     """The trainer that the settings name, or else the rule's."""
     name, factory = _trainer_factory(settings, rule)
-    offered = {"alpha": _alpha(settings, factory), "beta": settings.beta}
-    trainer = create("trainer", name, factory, settings.trainer_options, Trainer, **offered)
-    return WithMomentum(trainer, settings.device_momentum) if settings.device_momentum else trainer
+    offered = {"alpha": _alpha(settings.training, factory), "beta": settings.training.beta}
+    trainer = create(
+        "trainer", name, factory, settings.training.trainer_options, Trainer, **offered
+    )
+    return (
+        WithMomentum(trainer, settings.training.device_momentum)
+        if settings.training.device_momentum
+        else trainer
+    )
 
 
 def with_trainer_defaults(settings: Settings, rule: Rule) -> Settings:
     """With the `alpha` that the trainer gets, so that no later default changes a stored run."""
-    return settings.changed(alpha=_alpha(settings, _trainer_factory(settings, rule)[1]))
+    return settings.changed(alpha=_alpha(settings.training, _trainer_factory(settings, rule)[1]))
 
 
-def _trainer_factory(settings: Settings, rule: Rule) -> tuple[str, Factory]:
-    name = settings.trainer or ("sgd" if settings.observe else rule.trainer)
+def _trainer_factory(settings: Settings, rule: Rule) -> tuple[object, Factory]:
+    name = settings.training.trainer or ("sgd" if settings.defence.observe else rule.trainer)
     return name, find("trainer", name, TRAINERS)
 
 
-def _alpha(settings: Settings, factory: Factory) -> float:
-    if settings.alpha is not None:
-        return settings.alpha
-    with blame(f"trainer {settings.trainer}"):
+def _alpha(spec: TrainingSpec, factory: Factory) -> float:
+    if spec.alpha is not None:
+        return spec.alpha
+    with blame(f"trainer {spec.trainer}"):
         own = getattr(parameters_of(factory).get("alpha"), "default", None)
     return own if isinstance(own, int | float) and own > 0 else FLOATrainer.alpha
 
 
-def build_optimizer(settings: Settings) -> ServerStep:
-    name, options = settings.server_optimizer, settings.server_optimizer_options
+def build_optimizer(spec: TrainingSpec) -> ServerStep:
+    name, options = spec.server_optimizer, spec.server_optimizer_options
     return create("server-optimizer", name, OPTIMIZERS[name], options, object)
 
 
 def check_defence(settings: Settings, threats: Threats) -> None:
     """Find what is wrong with the rule, the trainer or the optimiser, without any data."""
     build_trainer(settings, rule_maker(settings, threats)())
-    build_optimizer(settings)
+    build_optimizer(settings.training)

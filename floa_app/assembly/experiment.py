@@ -33,16 +33,16 @@ def assemble(
     """
     keep_freed_memory()
     if split is None:
-        make_own_code_importable(settings.include)
+        make_own_code_importable(settings.run.include)
     check_before_data(settings)
-    updates = 0 if split else round_size(settings.num_devices, settings.fraction_train)
-    problem = load_problem(settings, accelerator(settings.accelerator), updates, stored)
+    updates = 0 if split else round_size(settings.run.num_devices, settings.run.fraction_train)
+    problem = load_problem(settings, accelerator(settings.run.accelerator), updates, stored)
     return assemble_on(settings, problem, split)
 
 
 def check_before_data(settings: Settings) -> None:
     """The data may be slow to load. How many sites it has is not known yet, so assume enough."""
-    if settings.has_sites:
+    if settings.data.has_sites:
         settings = settings.changed(num_devices=_MANY_SITES, fraction_train=1, attack_sites="")
     check_defence(settings, build_threats(settings))
 
@@ -54,7 +54,7 @@ def counted(settings: Settings, data: Data) -> Settings:
     if sites:
         settings = settings.changed(num_devices=len(sites))
     if attackers := named_attackers(settings, sites):
-        settings = settings.changed(attack_fraction=len(attackers) / settings.num_devices)
+        settings = settings.changed(attack_fraction=len(attackers) / settings.run.num_devices)
     return settings
 
 
@@ -64,16 +64,16 @@ def assemble_on(settings: Settings, problem: Problem, split: Split | None = None
     if split is not None:
         return experiment_for(settings, problem, split, threats)
     plan = SplitPlan(
-        settings.num_devices,
-        settings.partition,
-        settings.concentration,
-        settings.root,
-        settings.root_size * settings.num_auditors,
-        settings.validation_fraction,
+        settings.run.num_devices,
+        settings.data.partition,
+        settings.data.concentration,
+        settings.data.root,
+        settings.data.root_size * settings.defence.num_auditors,
+        settings.data.validation_fraction,
     )
     owners = data.sites.of_train if data.sites else None
     split = plan.split(
-        data.train.targets, settings.seed, owners, data.root_examples, data.row_groups
+        data.train.targets, settings.run.seed, owners, data.root_examples, data.row_groups
     )
     experiment = experiment_for(settings, problem, split, threats)
     _check(settings, experiment)
@@ -87,9 +87,9 @@ def experiment_for(
     with seeded(0, problem.network.initial.weights.device):
         require_room_for_batches(problem.network, problem.recipe, problem.data.sample(2)[0], rows)
     make_rule = rule_maker(settings, threats)
-    check_model(settings, problem.network)
+    check_model(settings.defence, problem.network)
     return Experiment(
-        seed=settings.seed,
+        seed=settings.run.seed,
         data=problem.data,
         split=split,
         learner=Learner(
@@ -101,28 +101,32 @@ def experiment_for(
         ),
         make_rule=make_rule,
         threats=threats,
-        fraction_train=settings.fraction_train,
-        server_learning_rate=settings.server_learning_rate,
-        server_optimizer=build_optimizer(settings),
-        upload=settings.upload,
+        fraction_train=settings.run.fraction_train,
+        server_learning_rate=settings.training.server_learning_rate,
+        server_optimizer=build_optimizer(settings.training),
+        upload=settings.training.upload,
         metrics=problem.metrics,
-        positive=positive_position(settings, problem.data),
-        quorum=settings.quorum,
-        observe=settings.observe,
-        auditors=settings.num_auditors,
-        liars=settings.lying_auditors,
-        contributors=settings.fewest_contributors if settings.private else 0,
+        positive=positive_position(settings.data, problem.data),
+        quorum=settings.defence.quorum,
+        observe=settings.defence.observe,
+        auditors=settings.defence.num_auditors,
+        liars=settings.threat.lying_auditors,
+        contributors=settings.defence.fewest_contributors if settings.defence.private else 0,
     )
 
 
 def _check(settings: Settings, experiment: Experiment) -> None:
     experiment.check_attacks()
     check_round_size(settings)
-    with blame(f"strategy {settings.strategy}"):
+    with blame(f"strategy {settings.defence.strategy}"):
         experiment.make_rule().check_layout(experiment.initial_model.layout)
-    if settings.quorum > (size := round_size(settings.num_devices, settings.fraction_train)):
-        raise InputError(f"quorum is {settings.quorum}, but a round has {size} devices")
-    if settings.lying_auditors > settings.num_auditors:
+    if settings.defence.quorum > (
+        size := round_size(settings.run.num_devices, settings.run.fraction_train)
+    ):
+        raise InputError(f"quorum is {settings.defence.quorum}, but a round has {size} devices")
+    if settings.threat.lying_auditors > settings.defence.num_auditors:
         raise InputError("lying-auditors is above num-auditors")
-    if len(experiment.split.root) < settings.num_auditors:
-        raise InputError(f"the root set is empty for some of the {settings.num_auditors} auditors")
+    if len(experiment.split.root) < settings.defence.num_auditors:
+        raise InputError(
+            f"the root set is empty for some of the {settings.defence.num_auditors} auditors"
+        )

@@ -2,34 +2,36 @@
 
 import importlib
 import importlib.util
+import re
 import shutil
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from floa_app.assembly import given
 from floa_app.assembly.functions import as_factory, is_plain
 from floa_app.pretrained.opening import is_pretrained
+from floa_app.settings.given import PREFIX, Given
 from floa_app.settings.lists import items_of
 from floa_app.settings.model import Settings
 from floa_app.settings.options import bind, parse_options
+from floa_app.support.clashes import clash_explained
 from floa_app.support.errors import InputError, blame, unknown
 
 Factory = Callable[..., Any]
 
 
-def find(kind: str, name: str, table: Mapping[str, Factory]) -> Factory:
-    if given.is_given(name):
-        return given.objects.get()[name].value
-    if name.startswith(given.PREFIX) and not importlib.util.find_spec(given.PREFIX[:-1]):
-        raise given.gone(kind, name)
+def find(kind: str, name: str | Given, table: Mapping[str, Factory]) -> Factory:
+    """What makes the rule, model or other `kind` of thing that a setting names or holds."""
+    if isinstance(name, Given):
+        return name.value
+    require_kept(kind, name)
     if ":" not in name:
         if name not in table:
             raise unknown(kind, name, table)
         return table[name]
     module_name, _, attribute = name.partition(":")
-    with blame(f"cannot import the {kind} {name}"):
+    with blame(f"cannot import the {kind} {name}"), clash_explained(module_name):
         module = importlib.import_module(module_name.removesuffix(".py"))
         if not hasattr(module, attribute):
             raise unknown("name", attribute, [n for n in vars(module) if not n.startswith("_")])
@@ -37,9 +39,20 @@ def find(kind: str, name: str, table: Mapping[str, Factory]) -> Factory:
         return as_factory(kind, found) if is_plain(kind, found, by_name=True) else found
 
 
+def require_kept(kind: str, name: str) -> None:
+    """Refuse the name that a stored run has for an object from Python."""
+    if name.startswith(PREFIX) and not importlib.util.find_spec(PREFIX[:-1]):
+        way_on = f"open the folder with floa_app.load(folder, {kind}=...)"
+        raise InputError(
+            f"the {kind} {name} was an object in Python, which a folder does not keep; "
+            + (way_on if kind in ("model", "task") else "hand it to floa_app.run again")
+        )
+
+
 def create(
-    kind: str, name: str, factory: Factory, options: str, expected: type, **offered: Any
+    kind: str, name: object, factory: Factory, options: str, expected: type, **offered: Any
 ) -> Any:
+    """Call the factory with its options, and with those of `offered` that it names."""
     with blame(f"{kind} {name}"):
         made = factory(**bind(factory, parse_options(options), offered))
         if not isinstance(made, expected):
@@ -71,32 +84,22 @@ def make_own_code_importable(include: str) -> None:
 
 def own_modules(settings: Settings) -> list[str]:
     """The top-level modules that the settings name."""
-    named = [name for name in _code_names(settings) if ":" in name and not given.is_given(name)]
-    return [name.partition(":")[0].split(".")[0].strip() for name in named]
-
-
-def own_objects(settings: Settings) -> list[given.Given]:
-    """Those that the settings name, of all that were handed over in Python."""
-    names = *_code_names(settings), settings.dataset, settings.test_dataset
-    return [given.objects.get()[name] for name in names if given.is_given(name)]
-
-
-def _code_names(settings: Settings) -> tuple[str, ...]:
-    return (
-        settings.task,
-        "" if is_pretrained(settings.model) else settings.model,
-        settings.trainer,
-        settings.attack,
-        settings.fault,
-        *settings.strategy.split("+"),
-    )
+    training, threat = settings.training, settings.threat
+    names = [training.task, training.trainer, threat.attack, threat.fault]
+    names += [
+        *settings.defence.steps_and_rule,
+        "" if is_pretrained(training.model) else training.model,
+    ]
+    return [
+        re.split("[.:]", own)[0].strip() for own in names if isinstance(own, str) and ":" in own
+    ]
 
 
 def copy_included(settings: Settings, target: Path) -> bool:
     """Copy what `include` names, and the working directory's modules that the settings name."""
     modules = own_modules(settings)
     nearby = [Path(module + suffix).absolute() for module in modules for suffix in (".py", "")]
-    sources = included_paths(settings.include) + [
+    sources = included_paths(settings.run.include) + [
         p for p in nearby if p.is_file() or (p / "__init__.py").exists()
     ]
     for source in sources:

@@ -2,28 +2,37 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
 from torch import nn
-from torch.utils.data import Subset
+from torch.utils.data import Dataset, Subset
 
-from floa_app.assembly import given
 from floa_app.assembly.capacity import require_room_for_model
-from floa_app.assembly.plugins import Factory, create, find
-from floa_app.assembly.tasks import for_plain_classes, has_target_columns, task_data
-from floa_app.data.examples import Data, from_datasets
+from floa_app.assembly.plugins import create, find, require_kept
+from floa_app.assembly.tasks import (
+    for_plain_classes,
+    has_target_columns,
+    load_task,
+    task_data,
+    task_factory,
+    task_module,
+)
+from floa_app.data.examples import OWN_LOSS, Data, from_datasets
 from floa_app.data.fields import unpack_for
 from floa_app.data.holdout import hold_out
 from floa_app.data.loading import is_table, load_data, require_known, with_own_root
-from floa_app.data.schema import Schema
-from floa_app.data.stored import initial_model_file, require_same_classes
+from floa_app.data.schema import Schema, with_raw_targets
+from floa_app.data.stored import model_file_in, require_same_classes
 from floa_app.models import MODELS
 from floa_app.pretrained.inputs import adapted, converter
 from floa_app.pretrained.modules import module_for, word_loss
 from floa_app.pretrained.opening import check_pretrained, is_pretrained
+from floa_app.settings.given import Given
 from floa_app.settings.model import Settings
 from floa_app.settings.options import parameters_of
+from floa_app.settings.specs import DataSpec, TrainingSpec
 from floa_app.support.errors import InputError, blame
 from floa_app.task import Task
 from floa_app.training.batches import Batch
@@ -44,139 +53,122 @@ class Problem:
 
 
 def check_names(settings: Settings) -> None:
-    """A misspelling should not wait for a download."""
-    _check_sites(settings)
-    check_pretrained(settings)
-    if settings.task:
-        _task_factory(settings)
-        return
-    if not is_pretrained(settings.model):
-        find("model", settings.model, MODELS)
-    if not given.is_given(settings.dataset):
-        if settings.dataset.startswith(given.PREFIX) and not Path(settings.dataset).exists():
-            raise given.gone("dataset", settings.dataset)
-        require_known(settings.dataset)
-
-
-def _check_sites(settings: Settings) -> None:
-    if settings.task and settings.has_sites:
-        raise InputError("a task brings its own data, so it takes neither sites nor site-column")
-    if settings.sites and settings.site_column:
+    """Refuse what is wrong with the names alone. A misspelling should not wait for a download."""
+    data, training = settings.data, settings.training
+    if data.sites and data.site_column:
         raise InputError("set sites, for a file each, or site-column, for one table, but not both")
-    if settings.sites and settings.dataset != Settings().dataset:
+    if data.sites and data.dataset != DataSpec().dataset:
         raise InputError("sites takes the place of dataset; set only one of them")
-    if settings.test_sites and not settings.has_sites:
+    if data.test_sites and not data.has_sites:
         raise InputError("test-sites needs sites or site-column")
+    check_pretrained(settings)
+    if training.task:
+        task_factory(training.task)
+        return
+    if not is_pretrained(training.model):
+        find("model", training.model, MODELS)
+    if isinstance(data.dataset, str):
+        require_kept("dataset", data.dataset)
+        require_known(data.dataset)
 
 
 def load_problem(
     settings: Settings, device: torch.device, updates: int = 0, stored: Schema | None = None
 ) -> Problem:
-    """`stored` is the `Data.description()` of the run that goes on, which the data must fit."""
+    """Read the data, and build the model for it.
+
+    `updates` is how many of a round's this party holds at once. `stored` is the
+    `Data.description()` of the run that goes on, which the data must fit.
+    """
     check_names(settings)
-    if not settings.task:
-        if (side := settings.image_size) and not is_table(settings.dataset):  # before decoding
-            _size_up(settings, (1, side, side), 2, updates, device)
-        data = _data(settings, stored)
-        if is_pretrained(settings.model):
-            data = adapted(data, settings, stored)
-        data = with_own_root(data, settings, converter(data.description(), settings))
-        if data.sites and updates:
-            updates = round_size(len(data.sites.devices), settings.fraction_train)
-        return problem_for(settings, data, device, None, updates)
-    task = load_task(settings)
-    with blame(f"task {settings.task}"), seeded(0):
-        data = task_data(task, task.train, task.test)
+    task, spec = load_task(settings), settings.data
+    if task and task.train is not None:
+        if spec.has_sites:
+            raise InputError("this task brings its own data; for sites, leave train and test out")
+        with blame(f"task {settings.training.task}"), seeded(0):
+            data = task_data(task, task.train, task.test)
+    else:
+        if spec.image_size and not task and not is_table(spec):  # before decoding
+            _size_up(settings.training, (1, spec.image_size, spec.image_size), 2, updates, device)
+        data = _data(settings, stored, task)
     with seeded(0):
-        data = with_own_root(data, settings)
+        data = with_own_root(data, spec, converter(data.description(), settings))
+    if data.sites and updates:
+        updates = round_size(len(data.sites.devices), settings.run.fraction_train)
     return problem_for(settings, data, device, task, updates)
 
 
-def _data(settings: Settings, stored: Schema | None) -> Data:
-    is_given = given.is_given(settings.dataset)
-    data = _given_data(settings) if is_given else load_data(settings, stored)
+def _data(settings: Settings, stored: Schema | None, task: Task | None) -> Data:
+    if isinstance(given := settings.data.dataset, Given) and isinstance(given.value, Dataset):
+        data = _from_a_dataset(settings, given.value)
+    else:
+        data = load_data(settings, stored)
     if stored:
         require_same_classes(data, stored)
     elif data.preprocessing.get("kind") == "table":
         from floa_app.data.tables.migration import fitting_detector  # pandas is slow to import
 
         data = fitting_detector(data, settings)
-    return data
+        if task and task.loss and not data.classes:
+            as_written = load_data(settings, with_raw_targets(data.description()))
+            data = replace(as_written, warnings=data.warnings)
+    is_adapted = not task and is_pretrained(settings.training.model)
+    return adapted(data, settings, stored) if is_adapted else data
 
 
-def _given_data(settings: Settings) -> Data:
-    """From a `Dataset` that was handed over in Python."""
-    if settings.has_sites or is_pretrained(settings.model):
+def _from_a_dataset(settings: Settings, train: Any) -> Data:
+    test = settings.data.test_dataset
+    if settings.data.has_sites or is_pretrained(settings.training.model):
         raise InputError("a Dataset takes neither sites nor a pretrained model; give a DataFrame")
-    if settings.test_dataset and not given.is_given(settings.test_dataset):
+    if test and not (isinstance(test, Given) and isinstance(test.value, Dataset)):
         raise InputError("beside a Dataset, test-dataset has to be a Dataset too")
-    objects = given.objects.get()
-    train = objects[settings.dataset].value
-    with blame(f"dataset {settings.dataset}"), seeded(0):
-        if settings.test_dataset:
-            return from_datasets(train, objects[settings.test_dataset].value)
+    with blame(f"dataset {settings.data.dataset}"), seeded(0):
+        if isinstance(test, Given):
+            return from_datasets(train, test.value)
         kept, held = (Subset(train, rows.tolist()) for rows in hold_out(len(train)))
         return from_datasets(kept, held)
-
-
-def _task_factory(settings: Settings) -> Factory:
-    if ":" not in settings.task:
-        raise InputError(f"task = {settings.task!r}: expected module:factory")
-    return find("task", settings.task, {})
-
-
-def load_task(settings: Settings, data: str = "") -> Task:
-    """`data` is a deployed party's own path."""
-    factory = _task_factory(settings)
-    with seeded(derive_seed(settings.seed, "task")):
-        return create(
-            "task",
-            settings.task,
-            factory,
-            settings.task_options,
-            Task,
-            seed=settings.seed,
-            data=data,
-        )
 
 
 def problem_for(
     settings: Settings, data: Data, device: torch.device, task: Task | None = None, updates: int = 0
 ) -> Problem:
-    """`updates` is how many of a round's this party holds at once."""
-    subject = f"task {settings.task}" if task else f"model {settings.model}"
+    """Build the model for this data. `updates` is how many of a round's the party holds at once."""
+    spec = settings.training
+    subject = f"task {spec.task}" if task else f"model {spec.model}"
     with seeded(0):  # a user's Dataset may draw
         shape = tuple((example := data.sample(1)[0]).shape[1:])
     if not task:
-        if settings.model in MODELS and not example.is_floating_point():
+        if spec.model in MODELS and not example.is_floating_point():
             raise InputError(f"{subject} takes no whole numbers; scale the inputs to fractions")
-        _size_up(settings, shape, data.num_outputs, updates, device)
-    with seeded(derive_seed(settings.seed, "model")):
+        _size_up(spec, shape, data.num_outputs, updates, device)
+    with seeded(derive_seed(settings.run.seed, "model")):
         if task:
-            module = _task_module(task, subject)
+            with blame(subject):
+                module = task_module(task, input_shape=shape, num_classes=data.num_outputs)
         elif "backbone" in data.preprocessing:
             module = module_for(settings, data)
         else:
-            module = _named_module(settings, shape, data.num_outputs)
+            module = _named_module(spec, shape, data.num_outputs)
     if fields := data.preprocessing.get("fields"):
         unpack_for(module, fields)
-    _require_room(subject, module, updates, device)
-    if settings.initial_model:
-        _load_weights(module, initial_model_file(settings))
-    if settings.augment and data.sample(1)[0].ndim != 4:
+    with blame(subject):
+        require_room_for_model(module, updates, device)
+    if spec.initial_model:
+        _load_weights(module, model_file_in(spec.initial_model))
+    if spec.augment and example.ndim != 4:
         raise InputError("augment needs images of shape (channels, height, width)")
     recipe = Recipe(
-        settings.local_steps,
-        settings.local_epochs,
-        settings.batch_size,
-        settings.learning_rate,
-        settings.learning_rate_decay,
-        settings.weight_decay,
-        settings.clip_norm,
-        settings.augment,
+        spec.local_steps,
+        spec.local_epochs or 0,
+        spec.batch_size,
+        spec.learning_rate,
+        spec.learning_rate_decay,
+        spec.weight_decay,
+        spec.clip_norm or 0.0,
+        spec.augment,
         word_loss if data.objective == "next-word" else None,
         task.optimizer if task else None,
-        getattr(torch, settings.precision),
+        getattr(torch, spec.precision),
     )
     with blame(subject), seeded(0, device):
         network = Network(module.to(device, torch.float32))
@@ -189,45 +181,31 @@ def problem_for(
 
 def _with_own_functions(problem: Problem, task: Task, device: torch.device) -> Problem:
     task = replace(task, loss=on_device(task.loss, device), metrics=on_device(task.metrics, device))
-    if problem.data.classes and has_target_columns(task):
-        inputs, targets = problem.data.sample(2)
-        with torch.no_grad():
-            outputs = problem.network.predict(problem.network.initial, inputs)
+    data, (inputs, targets) = problem.data, problem.data.sample(2)
+    with torch.no_grad():
+        outputs = problem.network.predict(problem.network.initial, inputs)
+    if data.classes and has_target_columns(task):
         task = for_plain_classes(task, outputs, targets)
-    return replace(problem, recipe=replace(problem.recipe, loss=task.loss), metrics=task.metrics)
-
-
-def _require_room(subject: str, module: nn.Module, updates: int, device: torch.device) -> None:
-    with blame(subject):
-        require_room_for_model(module, updates, device)
+    elif task.loss and not (data.classes or data.objective) and outputs.numel() != targets.numel():
+        data = replace(data, objective=OWN_LOSS)
+    return Problem(data, problem.network, replace(problem.recipe, loss=task.loss), task.metrics)
 
 
 def _size_up(
-    settings: Settings, shape: tuple[int, ...], outputs: int, updates: int, device: torch.device
+    spec: TrainingSpec, shape: tuple[int, ...], outputs: int, updates: int, device: torch.device
 ) -> None:
     """Merely building one of our models with that `hidden-size` could exhaust the memory."""
-    if settings.model in MODELS and "hidden_size" in parameters_of(MODELS[settings.model]):
+    if spec.model in MODELS and "hidden_size" in parameters_of(MODELS[str(spec.model)]):
         with seeded(0), torch.device("meta"):
-            outline = _named_module(settings, shape, outputs)
-        _require_room(f"model {settings.model}", outline, updates, device)
+            outline = _named_module(spec, shape, outputs)
+        with blame(f"model {spec.model}"):
+            require_room_for_model(outline, updates, device)
 
 
-def _named_module(settings: Settings, shape: tuple[int, ...], outputs: int) -> nn.Module:
-    return create(
-        "model",
-        settings.model,
-        find("model", settings.model, MODELS),
-        settings.model_options,
-        nn.Module,
-        input_shape=shape,
-        num_classes=outputs,
-        hidden_size=settings.hidden_size,
-    )
-
-
-def _task_module(task: Task, subject: str) -> nn.Module:
-    with blame(subject):
-        return task.model if isinstance(task.model, nn.Module) else task.model()
+def _named_module(spec: TrainingSpec, shape: tuple[int, ...], outputs: int) -> nn.Module:
+    offered = {"input_shape": shape, "num_classes": outputs, "hidden_size": spec.hidden_size}
+    factory = find("model", spec.model, MODELS)
+    return create("model", spec.model, factory, spec.model_options, nn.Module, **offered)
 
 
 def _load_weights(module: nn.Module, path: Path) -> None:

@@ -18,21 +18,24 @@ def warnings_about(settings: Settings, experiment: Experiment) -> list[str]:
     found = list(experiment.data.warnings)
     if experiment.data.sites:
         found += _on_sites(settings, experiment)
-    if caution := experiment.learner.trainer.caution(settings.learning_rate):
+    if caution := experiment.learner.trainer.caution(settings.training.learning_rate):
         found.append(caution)
     needs = experiment.make_rule().needs
-    if settings.privacy_epsilon and needs.root and not needs.allows_for_noise:
+    if settings.defence.privacy_epsilon and needs.root and not needs.allows_for_noise:
         found.append(
-            f"{settings.strategy} does not allow for the noise of privacy-epsilon, and may learn "
-            "little; fl-oa-cone and fltrust do."
+            f"{settings.defence.strategy} does not allow for the noise of privacy-epsilon, "
+            "and may learn little; fl-oa-cone and fltrust do."
         )
     return found
 
 
 def _on_sites(settings: Settings, experiment: Experiment) -> Iterator[str]:
     data, split, names = experiment.data, experiment.split, experiment.names
-    usual, count = Settings(), counted(settings, data).num_devices
-    if settings.num_devices not in (usual.num_devices, count) or settings.partition != "iid":
+    usual, count = Settings().run, counted(settings, data).run.num_devices
+    if (
+        settings.run.num_devices not in (usual.num_devices, count)
+        or settings.data.partition != "iid"
+    ):
         yield f"The {count} sites are the devices, so num-devices and partition have no effect."
     if not data.root_examples and len(split.root) > _LARGE_LOAN * len(data.train.targets):
         yield (

@@ -12,7 +12,7 @@ from attacks import ATTACKS
 from floa_app.data.named import IMAGE_SETS
 from floa_app.models import MODELS
 from floa_app.settings.benchmarks import TABLE_BENCHMARKS
-from floa_app.settings.model import canonical_key
+from floa_app.settings.checking import canonical_key
 from floa_app.settings.options import parameters_of
 from floa_app.settings.table import literal, settings_rows
 from floa_app.support.errors import unknown

@@ -53,7 +53,7 @@ def run(arguments: SettingsArguments = None) -> None:
 
 def _simulate(settings: "Settings") -> Path:
     """Returns the run's folder."""
-    if settings.engine == "flower":
+    if settings.run.engine == "flower":
         from floa_app.simulation.on_flower import run_on_flower
 
         return run_on_flower(settings)

@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from floa_app.support.clashes import require_unshadowed
 from floa_app.support.errors import InputError, describe
 from floa_app.support.own_code import own_error, own_frames
 
@@ -22,6 +23,7 @@ def reporting(failure: int = 1) -> Iterator[None]:
     """Exit with 2 for bad input and `failure` for any other. FLOA_TRACEBACK=1 shows where."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that helper processes are ended
     try:
+        require_unshadowed()
         yield
     except Exception as error:
         if os.environ.get("FLOA_TRACEBACK"):

@@ -2,6 +2,7 @@
 
 import zipfile
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -12,24 +13,33 @@ from floa_app.data.examples import Data, TensorExamples, concatenated, of_exampl
 from floa_app.data.holdout import hold_out
 from floa_app.data.site_files import SiteFiles
 from floa_app.data.sites import Division
+from floa_app.settings.given import Given, Source
 from floa_app.settings.model import Settings
 from floa_app.support.errors import InputError, blame
 from floa_app.support.memory import require_memory
 
 
-def read_array(path: Path, name: str) -> Tensor:
-    with zipfile.ZipFile(path) as archive:
-        require_memory(sum(own.file_size for own in archive.infolist()), "it", "make it smaller")
-    with np.load(path, allow_pickle=False) as arrays:
+def read_array(path: Source, name: str) -> Tensor:
+    """One array of an .npz file, or of arrays in memory, as float32 or int64."""
+    if isinstance(path, Path):
+        with zipfile.ZipFile(path) as archive:
+            size = sum(own.file_size for own in archive.infolist())
+        require_memory(size, "it", "make it smaller")
+    opened = (
+        nullcontext(path.value) if isinstance(path, Given) else np.load(path, allow_pickle=False)
+    )
+    with opened as arrays:
         if name not in arrays:
             raise InputError(f"it lacks the array {name!r}, and has {', '.join(arrays) or 'none'}")
         values = arrays[name]
     if values.dtype.kind not in "fiub" or not values.ndim:
         raise InputError(f"{name!r} must hold numbers for each example, and holds {values.dtype}")
-    return torch.from_numpy(values.astype(np.float32 if values.dtype.kind == "f" else np.int64))
+    return torch.from_numpy(
+        values.astype(np.float32 if values.dtype.kind == "f" else np.int64, "C")
+    )
 
 
-def read_arrays(path: Path) -> TensorExamples:
+def read_arrays(path: Source) -> TensorExamples:
     inputs, targets = (read_array(path, name) for name in ("inputs", "targets"))
     if not 0 < len(inputs) == len(targets):
         raise InputError(f"it has {len(inputs)} inputs and {len(targets)} targets")
@@ -43,9 +53,10 @@ def require_finite(values: Tensor, name: str) -> None:
 
 def load_arrays(settings: Settings, files: SiteFiles | None = None) -> Data:
     """`files` take the place of `dataset`."""
-    paths = [part.path for part in files.parts] if files else [Path(settings.dataset)]
-    parts = _alike(paths + [Path(settings.test_dataset)] * bool(settings.test_dataset))
-    test = parts.pop() if settings.test_dataset else None
+    spec = settings.data
+    paths = [part.path for part in files.parts] if files else [spec.source]
+    parts = _alike([*paths, spec.test_dataset] if spec.test_dataset else paths)
+    test = parts.pop() if spec.test_dataset else None
     every = concatenated(parts)
     whole = every.targets.is_floating_point() or every.targets.ndim > 1
     classes = None if whole else every.targets.numpy()
@@ -59,7 +70,7 @@ def load_arrays(settings: Settings, files: SiteFiles | None = None) -> Data:
     return of_examples(train, test or held).at_sites(division.sites)
 
 
-def _alike(paths: Sequence[Path]) -> list[TensorExamples]:
+def _alike(paths: Sequence[Source]) -> list[TensorExamples]:
     parts: list[TensorExamples] = []
     for path in paths:
         with blame(str(path)):

@@ -14,6 +14,9 @@ from floa_app.data.fields import fields_of, packed
 from floa_app.data.sites import NO_SITE, Sites
 from floa_app.support.errors import InputError
 
+OWN_LOSS = "own-loss"
+"""The objective of targets that only a task's loss can relate to the outputs."""
+
 _MOST_CLASSES = 10_000_000
 
 
@@ -119,7 +122,7 @@ class Data:
     """So many at the end of `train` are the auditor's own, and belong to no device."""
     warnings: tuple[str, ...] = ()
     objective: str = ""
-    """`mask`, `labels` or `next-word`, if the targets are neither classes nor a regression's."""
+    """`mask`, `labels`, `next-word` or `own-loss`, if it is no classification or regression."""
     with_word: Callable[[Tensor, str], Tensor] | None = None
     """For texts: these inputs, had they begun with that word."""
     row_groups: np.ndarray | None = None

@@ -13,21 +13,19 @@ from floa_app.data.folders import read_classes, read_folder
 from floa_app.data.hub import read_hub
 from floa_app.data.images import Images
 from floa_app.data.named import IMAGE_SETS
-from floa_app.settings.model import Settings
+from floa_app.settings.specs import DataSpec
 from floa_app.support.errors import InputError, blame
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/[\w.-]+)(?::(.+))?")
 _NO_HUB_ID = (".csv", ".xlsx", ".parquet", ".gz")
 
 
-def load_images(
-    name: str | None, settings: Settings, stored: Mapping[str, Any] | None = None
-) -> Data:
-    """`name` is a known data set's. `stored` is the description of a run that resumes."""
-    dataset, size = settings.dataset, settings.image_size
+def load_images(spec: DataSpec, stored: Mapping[str, Any] | None = None) -> Data:
+    """The images that `dataset` names. `stored` is the description of a run that resumes."""
+    name, dataset, size = spec.benchmark, str(spec.dataset), spec.image_size or 0
     if name:
         with blame(f"dataset {name}"):
-            key, read = _named(name, settings.data_dir)
+            key, read = _named(name, spec.data_dir)
             return training_images(key, lambda _: read().resized(size), size, stored)
     if (path := Path(dataset)).is_dir():
         with blame(f"dataset {dataset}"):
@@ -35,7 +33,7 @@ def load_images(
             return training_images(key, lambda own: read_folder(path, own), size, stored)
     if (hub := _HUB_ID.fullmatch(dataset)) and path.suffix not in _NO_HUB_ID:
         with blame(f"dataset {dataset} is not a path here, and as a hub id it fails"):
-            source = hub[1], hub[2] or "", settings.label
+            source = hub[1], hub[2] or "", spec.label
             return training_images(source, lambda own: read_hub(*source, own), size, stored)
     raise InputError(f"dataset {path.absolute()} does not exist")
 
@@ -51,11 +49,11 @@ def own_images(folder: Path, schema: Mapping[str, Any]) -> Examples:
     return cached_images((fingerprint([folder]), classes), decode, Decoder.like(how), how).train
 
 
-def _named(name: str, data_dir: str) -> tuple[object, Callable[[], Images]]:
+def _named(name: str, folder: Path | None) -> tuple[object, Callable[[], Images]]:
     if name == "digits":
         return name, published.digits
-    source, folder = IMAGE_SETS[name], Path(data_dir)
-    if not data_dir:
+    source = IMAGE_SETS[name]
+    if not folder:
         return name, source.from_hub
     if not folder.is_dir():
         raise InputError(f"data-dir {folder} is not a folder")

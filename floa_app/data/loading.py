@@ -13,24 +13,28 @@ from floa_app.data.schema import Schema, read_own_data
 from floa_app.data.site_files import TABLE_SUFFIXES, SiteFiles, kind_of
 from floa_app.data.site_images import load_site_images
 from floa_app.settings.benchmarks import BENCHMARKS, TABLE_BENCHMARKS, canonical_name
+from floa_app.settings.given import Given, Source
 from floa_app.settings.model import Settings
+from floa_app.settings.specs import DataSpec
 from floa_app.support.errors import InputError, blame, unknown
 
 
-def is_table(dataset: str) -> bool:
-    name = canonical_name(dataset)
-    return name in TABLE_BENCHMARKS or (name is None and Path(dataset).is_file())
+def is_table(spec: DataSpec) -> bool:
+    """Whether `dataset` is a table or a file of arrays, and so holds no images."""
+    if spec.benchmark:
+        return spec.benchmark in TABLE_BENCHMARKS
+    return isinstance(spec.source, Given) or spec.source.is_file()
 
 
 def with_own_root(
-    data: Data, settings: Settings, convert: Callable[[Tensor], Tensor] | None = None
+    data: Data, spec: DataSpec, convert: Callable[[Tensor], Tensor] | None = None
 ) -> Data:
     """The auditor's data is read as a deployed one's is: by the others' preprocessing."""
-    if not settings.root_dataset:
+    if not spec.root_dataset:
         return data
     with blame("root-dataset"):
-        path, schema = Path(settings.root_dataset), data.description()
-        own = read_own_data(path, schema, settings.decimal, settings.date_order, convert)
+        schema = data.description()
+        own = read_own_data(spec.root_dataset, schema, spec.decimal, spec.date_order, convert)
         require_finite(own.sample(len(own.train.targets))[0], "inputs")
     return replace(
         data,
@@ -42,17 +46,18 @@ def with_own_root(
 
 def load_data(settings: Settings, stored: Schema | None = None) -> Data:
     """`stored` is an earlier run's `Data.description()`, by which a table is then read."""
-    data = _sites(settings, stored) if settings.sites else _dataset(settings, stored)
-    if settings.site_column and not data.sites:
+    spec = settings.data
+    data = _sites(spec.sites, settings, stored) if spec.sites else _dataset(settings, stored)
+    if spec.site_column and not data.sites:
         raise InputError(
             "site-column is for tables; give other data a folder for each site in sites"
         )
     return data
 
 
-def _sites(settings: Settings, stored: Schema | None) -> Data:
-    with blame(f"sites {settings.sites}"):
-        files = SiteFiles.find(Path(settings.sites))
+def _sites(sites: Source, settings: Settings, stored: Schema | None) -> Data:
+    with blame(f"sites {sites}"):
+        files = SiteFiles.find(sites)
         if files.kind == "a table":
             from floa_app.data.tables import loading, sources
 
@@ -63,20 +68,17 @@ def _sites(settings: Settings, stored: Schema | None) -> Data:
 
 
 def _dataset(settings: Settings, stored: Schema | None) -> Data:
-    dataset = settings.dataset
-    name, path = canonical_name(dataset), Path(dataset)
-    if not name and path.is_file() and kind_of(path) == "arrays":
+    spec = settings.data
+    if is_table(spec):
         with blame("dataset"):
-            return load_arrays(settings)
-    if is_table(dataset):
-        with blame("dataset"):
-            return _table(name, settings, stored)
-    if settings.test_dataset:
+            is_arrays = not spec.benchmark and kind_of(spec.source) == "arrays"
+            return load_arrays(settings) if is_arrays else _table(settings, stored)
+    if spec.test_dataset:
         raise InputError(
             "test-dataset is for tables; put test images in a folder test/ beside train/"
         )
-    require_known(dataset)
-    return load_images(name, settings, stored)
+    require_known(str(spec.dataset))
+    return load_images(spec, stored)
 
 
 def require_known(dataset: str) -> None:
@@ -86,13 +88,15 @@ def require_known(dataset: str) -> None:
         raise unknown("dataset", dataset, BENCHMARKS)
 
 
-def _table(preset: str | None, settings: Settings, stored: Schema | None) -> Data:
+def _table(settings: Settings, stored: Schema | None) -> Data:
     from floa_app.data.tables import loading, presets, sources  # pandas is slow to import
 
-    if preset is not None:
-        if not settings.data_dir or not Path(settings.data_dir).is_dir():
-            raise InputError(f"{preset} needs data-dir: a folder with the files from UCI")
-        return presets.load_preset(preset, settings, stored)
-    if not settings.dataset.lower().removesuffix(".gz").endswith(TABLE_SUFFIXES):
-        raise InputError(f"{settings.dataset} is neither CSV, Parquet, xlsx nor npz, nor a folder")
+    spec = settings.data
+    if spec.benchmark:
+        if not spec.data_dir or not spec.data_dir.is_dir():
+            raise InputError(f"{spec.benchmark} needs data-dir: a folder with the files from UCI")
+        return presets.load_preset(spec.benchmark, spec.data_dir, settings, stored)
+    name = str(spec.dataset).lower().removesuffix(".gz")
+    if isinstance(spec.dataset, str) and not name.endswith(TABLE_SUFFIXES):
+        raise InputError(f"{spec.dataset} is neither CSV, Parquet, xlsx nor npz, nor a folder")
     return loading.table_data(sources.Sources.read(settings), stored)

@@ -16,6 +16,8 @@ from torch import Tensor
 from floa_app.data.arrays import read_arrays
 from floa_app.data.examples import Data, Examples, TensorExamples
 from floa_app.data.image_sets import own_images
+from floa_app.data.site_files import kind_of
+from floa_app.settings.given import Source
 from floa_app.support.errors import InputError, blame
 
 Schema = Mapping[str, Any]
@@ -58,7 +60,7 @@ def stand_in_data(schema: Schema) -> Data:
 
 
 def read_own_data(
-    path: Path,
+    path: Source,
     schema: Schema,
     decimal: str = "",
     date_order: str = "",
@@ -77,21 +79,23 @@ def read_own_data(
         return data_of(own, schema)
 
     with blame(f"data {path}"):
-        if not path.exists():
+        if isinstance(path, Path) and not path.exists():
             raise InputError("it does not exist")
-        kind = schema["preprocessing"].get("kind")
-        if path.suffix == ".npz":
+        kind, found = schema["preprocessing"].get("kind"), kind_of(path)
+        if found == "arrays":
             return data_of(read_arrays(path), schema)
-        if kind == "image" and path.is_dir():
+        if kind == "image" and found == "images" and isinstance(path, Path):
             return checked(own_images(path, schema))
-        if kind == "table" and path.is_file():
+        if kind == "table" and found != "images":
             examples, warnings = _table(path, schema, decimal, date_order)
             return replace(checked(examples), warnings=tuple(warnings))
         other = {"image": " or a folder of images", "table": " or a table"}.get(kind, "")
         raise InputError(f"expected an .npz file{other}")
 
 
-def _table(path: Path, schema: Schema, decimal: str, date_order: str) -> tuple[Examples, list[str]]:
+def _table(
+    path: Source, schema: Schema, decimal: str, date_order: str
+) -> tuple[Examples, list[str]]:
     from floa_app.data.tables import cells, encoding, files, totals
 
     how = encoding.TableEncoding.model_validate(schema["preprocessing"])
@@ -104,6 +108,13 @@ def shown_classes(schema: Schema) -> list[str]:
     """The classes in the user's own spelling."""
     label = schema["preprocessing"].get("targets", [{}])[0]
     return list(label.get("spellings") or schema["classes"])
+
+
+def with_raw_targets(schema: Schema) -> Schema:
+    """The same description of a table, in which a regression's targets are not standardised."""
+    how = schema["preprocessing"]
+    targets = [{**own, "mean": 0.0, "std": 1.0} for own in how["targets"]]
+    return {**schema, "preprocessing": {**how, "targets": targets}}
 
 
 def target_names(schema: Schema) -> list[str]:

@@ -10,6 +10,7 @@ import numpy as np
 from floa_app.data.folders import TEST_NAMES, children
 from floa_app.data.names import folded, in_natural_order, positions_of
 from floa_app.data.sites import Division, divide
+from floa_app.settings.given import Given, Source
 from floa_app.settings.model import Settings
 from floa_app.support.errors import InputError
 
@@ -23,7 +24,7 @@ class Part:
     """A table, an .npz file, or a folder with a folder of images for each class."""
 
     site: int
-    path: Path
+    path: Source
     tested: bool = False
 
 
@@ -33,23 +34,25 @@ class SiteFiles:
     parts: Sequence[Part]
 
     @classmethod
-    def find(cls, folder: Path) -> "SiteFiles":
-        if not folder.is_dir():
-            raise InputError("it is not a folder" if folder.exists() else "it does not exist")
-        found = sorted(
-            (child for child in children(folder) if kind_of(child)),
-            key=lambda path: in_natural_order(_name(path)),
-        )
+    def find(cls, sites: Source) -> "SiteFiles":
+        """The sites in a folder, or in a dict from Python, in the order of their names."""
+        if isinstance(sites, Given):
+            found = list(sites.value.items())
+        elif sites.is_dir():
+            found = [(_name(child), child) for child in children(sites) if kind_of(child)]
+        else:
+            raise InputError("it is not a folder" if sites.exists() else "it does not exist")
         if not found:
             raise InputError("it holds no table, no .npz file and no folder")
-        twins = Counter(folded(_name(path)) for path in found).most_common(1)[0]
+        found.sort(key=lambda own: in_natural_order(own[0]))
+        twins = Counter(folded(name) for name, _ in found).most_common(1)[0]
         if twins[1] > 1:
             raise InputError(f"two of its files or folders are both the site {twins[0]!r}")
-        parts = [part for k, path in enumerate(found) for part in _parts(k, path)]
+        parts = [part for k, (_, path) in enumerate(found) for part in _parts(k, path)]
         if odd := [part for part in parts if kind_of(part.path) != kind_of(parts[0].path)]:
             first, other = (f"{own.path} holds {kind_of(own.path)}" for own in (parts[0], odd[0]))
             raise InputError(f"all sites need one kind of data, but {first} and {other}")
-        return cls([_name(path) for path in found], parts)
+        return cls([name for name, _ in found], parts)
 
     @property
     def kind(self) -> str:
@@ -68,8 +71,8 @@ class SiteFiles:
     ) -> Division:
         owners = self.owners(sizes)
         own_tests = np.repeat([part.tested for part in self.parts], sizes)
-        has_test = bool(settings.test_dataset)
-        tested = tested_rows(self.names, owners, settings.test_sites, own_tests, has_test)
+        has_test = bool(settings.data.test_dataset)
+        tested = tested_rows(self.names, owners, settings.data.test_sites, own_tests, has_test)
         return divide(self.names, owners, classes, tested, groups)
 
 
@@ -84,8 +87,10 @@ def tested_rows(
     return tested if tested.any() or has_test else None
 
 
-def kind_of(path: Path) -> str:
+def kind_of(path: Source) -> str:
     """`a table`, `arrays` or `images`, and empty for any other file."""
+    if isinstance(path, Given):
+        return "arrays" if isinstance(path.value, dict) else "a table"
     if path.is_dir():
         return "images"
     plain = Path(path.name.lower().removesuffix(".gz"))
@@ -98,7 +103,10 @@ def _name(path: Path) -> str:
     return path.name if path.is_dir() else Path(path.stem if path.suffix == ".gz" else path).stem
 
 
-def _parts(site: int, path: Path) -> Iterator[Part]:
+def _parts(site: int, path: Source) -> Iterator[Part]:
+    if isinstance(path, Given):
+        yield Part(site, path)
+        return
     inside = [child for child in children(path) if kind_of(child)] if path.is_dir() else [path]
     if not inside:
         raise InputError(f"{path} holds no table, no .npz file and no folders of images")

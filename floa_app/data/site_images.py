@@ -20,17 +20,19 @@ def load_site_images(
     settings: Settings, files: SiteFiles, stored: Mapping[str, Any] | None = None
 ) -> Data:
     """`stored` is the description of a run that resumes."""
-    folders = [part.path for part in files.parts]
+    folders = [Path(str(part.path)) for part in files.parts]
     spelt = [child.name for folder in folders for child in subfolders(folder)]
     classes = sorted({folded(name): name for name in reversed(spelt)}.values())
     paths, labels = zip(*(labelled_paths(folder, classes) for folder in folders), strict=True)
     division = files.divide(list(map(len, labels)), targets := np.concatenate(labels), settings)
-    test = [Path(settings.test_dataset)] if settings.test_dataset else []
+    test = [Path(str(settings.data.test_dataset))] if settings.data.test_dataset else []
 
     def decode(decoder: Decoder) -> Images:
         pixels = decoder.decode([path for own in paths for path in own])
         train, held = ((pixels[rows], targets[rows]) for rows in (division.kept, division.held))
         return Images.of(train, read_classes(test[0], classes, decoder) if test else held, classes)
 
-    key = "sites", fingerprint([*folders, *test]), settings.test_sites
-    return training_images(key, decode, settings.image_size, stored).at_sites(division.sites)
+    key = "sites", fingerprint([*folders, *test]), settings.data.test_sites
+    return training_images(key, decode, settings.data.image_size or 0, stored).at_sites(
+        division.sites
+    )

@@ -8,20 +8,20 @@ import safetensors
 from floa_app.data.examples import Data
 from floa_app.data.names import listed
 from floa_app.data.schema import Schema
-from floa_app.settings.model import Settings
+from floa_app.settings.specs import TrainingSpec
 from floa_app.support.errors import InputError, blame
 
 
-def initial_model_file(settings: Settings) -> Path:
-    path = Path(settings.initial_model)
+def model_file_in(path: Path) -> Path:
+    """The file that `initial-model` means, which may name a run's folder."""
     return path / "model.safetensors" if path.is_dir() else path
 
 
-def initial_description(settings: Settings) -> Schema | None:
+def initial_description(spec: TrainingSpec) -> Schema | None:
     """What `initial-model` was trained on. None without one, or for a file of bare weights."""
-    if not settings.initial_model:
+    if not spec.initial_model:
         return None
-    path = initial_model_file(settings)
+    path = model_file_in(spec.initial_model)
     with blame(f"initial-model {path}"), safetensors.safe_open(path, "pt") as file:
         notes = json.loads((file.metadata() or {}).get("floa", "{}"))
     return notes if "preprocessing" in notes else None

@@ -7,8 +7,8 @@ import numpy as np
 from floa_app.assembly.defence import rule_maker
 from floa_app.assembly.experiment import experiment_for
 from floa_app.assembly.plugins import make_own_code_importable
-from floa_app.assembly.problem import load_task, problem_for
-from floa_app.assembly.tasks import task_data
+from floa_app.assembly.problem import problem_for
+from floa_app.assembly.tasks import load_task, task_data
 from floa_app.assembly.threats import build_threats
 from floa_app.data.schema import data_of, read_own_data, stand_in_data
 from floa_app.data.split import Split
@@ -24,24 +24,24 @@ from strategies.sampling import round_size
 
 def assemble_party(party: Party, config: Config) -> Experiment:
     settings, schema = party.settings, party.schema
-    if settings.include:
-        make_own_code_importable(settings.include)
+    if settings.run.include:
+        make_own_code_importable(settings.run.include)
     if not config.data and config.role != "server":
         raise InputError(f"{party.folder / 'party.toml'} must name this node's data")
     path = party.folder / config.data
-    task = load_task(settings, str(path) if config.data else "") if settings.task else None
+    task = load_task(settings, str(path) if config.data else "")
+    own = task and (task.test if config.role == "server" else task.train)
     if not config.data:
         data = stand_in_data(schema)
-    elif task is not None and path.suffix != ".npz":
-        own = task.test if config.role == "server" else task.train
-        with blame(f"task {settings.task}"):
+    elif own is not None and task and path.suffix != ".npz":
+        with blame(f"task {settings.training.task}"):
             data = data_of(task_data(task, own, own).train, schema)
     else:
         data = read_own_data(path, schema, config.decimal, convert=converter(schema, settings))
-    device = accelerator(settings.accelerator)
+    device = accelerator(settings.run.accelerator)
     problem = problem_for(settings, data, device, task, _updates_held(settings, config.role))
     rows = np.arange(len(data.train.targets))
-    count = settings.num_devices if config.role == "server" else config.device + 1
+    count = settings.run.num_devices if config.role == "server" else config.device + 1
     experiment = experiment_for(
         settings, problem, Split([rows] * count, rows, rows[:0]), _own_attack(party, config)
     )
@@ -54,7 +54,7 @@ def _updates_held(settings: Settings, role: str) -> int:
     rule = rule_maker(settings, Threats([]))()
     if role != ("auditor" if rule.needs_root else "server") or rule.needs.reads_in_parts:
         return 0
-    return round_size(settings.num_devices, settings.fraction_train)
+    return round_size(settings.run.num_devices, settings.run.fraction_train)
 
 
 def _own_attack(party: Party, config: Config) -> Threats:

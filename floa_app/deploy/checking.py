@@ -81,7 +81,7 @@ def _data_and_model_fit(party: Party) -> None:
 def _node_has_its_keys(party: Party) -> None:
     for name in ("node.key", "signing.key")[: 1 + (party.config.role == "auditor")]:
         keys.read_key(party.folder / name)
-    if party.settings.private:
+    if party.settings.defence.private:
         own = Real(party.folder, "")
         own.secret_key() if party.config.role == "auditor" else own.public_key()
     if not party.approved_apps():
@@ -106,8 +106,10 @@ def _server_can_start(server: Party) -> None:
         ).value
     ]:
         raise InputError(f"server.crt is not for {host}, so nodes will refuse it")
-    if (count := len(server.roster().active("device"))) < server.settings.quorum:
-        raise InputError(f"quorum is {server.settings.quorum}, but the roster has {count} devices")
+    if (count := len(server.roster().active("device"))) < server.settings.defence.quorum:
+        raise InputError(
+            f"quorum is {server.settings.defence.quorum}, but the roster has {count} devices"
+        )
 
 
 def _ports_differ(parties: Sequence[Party]) -> None:

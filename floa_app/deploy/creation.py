@@ -20,7 +20,9 @@ from floa_app.data.examples import Examples
 from floa_app.deploy import certificates, membership, templates
 from floa_app.deploy.party import FORMAT_VERSION, Config, Party, Roster
 from floa_app.parties.experiment import Experiment
-from floa_app.settings.model import Settings, Trait, keys_of, validate_as
+from floa_app.settings.checking import validate_as
+from floa_app.settings.fields import Trait
+from floa_app.settings.model import Settings, keys_of
 from floa_app.support.errors import InputError
 from floa_app.support.files import write_json
 from floa_app.support.flower_apps import hash_of, write_app
@@ -57,9 +59,9 @@ def create(
     config = server_config(address)
     if folder.exists() and any(folder.iterdir()):
         raise InputError(f"{folder} already exists and is not empty")
-    if settings.strategy.endswith("oracle"):
+    if settings.defence.steps_and_rule[-1] == "oracle":
         raise InputError("the oracle knows who attacks, which only a simulation does")
-    if "round_timeout" not in settings.model_fields_set:
+    if "round-timeout" not in settings.given:
         settings = settings.changed(round_timeout=_ROUND_TIMEOUT)
     if split_data and with_nodes:
         require_own_root(settings)
@@ -84,7 +86,7 @@ def create(
                 _write_examples(party.folder / "data.npz", data.train, rows)
     if split_data:
         _write_examples(server.folder / "test.npz", data.test, np.arange(len(data.test.targets)))
-    return [*data.warnings, *([_KEY_WAS_SEEN] if settings.private and with_nodes else [])]
+    return [*data.warnings, *([_KEY_WAS_SEEN] if settings.defence.private and with_nodes else [])]
 
 
 def _folder_names(sites: Sequence[str]) -> list[str]:

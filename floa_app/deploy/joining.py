@@ -11,7 +11,7 @@ from pydantic import Field
 
 from floa_app.deploy import keys, membership
 from floa_app.deploy.party import NAME, Member, Party, Record
-from floa_app.settings.model import validate_as
+from floa_app.settings.checking import validate_as
 from floa_app.support.errors import InputError, blame
 from floa_app.support.files import read_json, write_json
 from strategies.audit.succession import endorse, is_endorsed

@@ -9,7 +9,7 @@ from filelock import FileLock
 
 from floa_app.deploy import keys, templates
 from floa_app.deploy.party import Config, Member, Party, Roster
-from floa_app.settings.model import validate_as
+from floa_app.settings.checking import validate_as
 from floa_app.support.errors import InputError, unknown
 from floa_app.support.files import write_json
 from strategies.private.keys import PUBLIC_KEY, make_auditor_key
@@ -52,7 +52,7 @@ def add(
     member.node_key = keys.new_node_key(party.folder / "node.key")
     if role == "auditor":
         member.signing_key = keys.new_signing_key(party.folder / "signing.key")
-    if server.settings.private:
+    if server.settings.defence.private:
         pinned = server.folder / PUBLIC_KEY
         if role == "auditor":
             shutil.copyfile(make_auditor_key(party.folder), pinned)
@@ -77,7 +77,9 @@ def enrol(server: Party, roster: Roster, name: str, member: Member, replaces: st
         before = roster.members.pop(replaces)
         member.device, member.site = before.device, before.site * (name == replaces)
         roster.retired += filter(None, (before.node_key, before.signing_key))
-    elif member.role == "auditor" and member.device >= (most := server.settings.num_auditors):
+    elif member.role == "auditor" and member.device >= (
+        most := server.settings.defence.num_auditors
+    ):
         raise InputError(f"num-auditors is {most}; name the one that goes with --replace")
     port = _FIRST_NODE_PORT + (len(roster.members) + len(roster.retired)) % 20_000
     values = {"role": member.role, "name": name, "address": server.config.address, "port": port}

@@ -25,7 +25,7 @@ from floa_app.parties.disk_store import FORMAT_VERSION, DiskStore
 from floa_app.parties.experiment import Experiment
 from floa_app.parties.secrecy import ACCOUNT, Real
 from floa_app.runs import measures
-from floa_app.settings.model import validate_as
+from floa_app.settings.checking import validate_as
 from floa_app.support.files import write_json
 from strategies.audit import signing
 from strategies.protocol.global_model import GlobalModel
@@ -171,7 +171,7 @@ class DeployedNode:
         with told_as(Trouble.KEYS):
             key = read_signing_key(self._party.folder)
         # So that whoever rewrites the run's folder cannot add auditors of their own.
-        reply = reply.with_header({"panel-size": self._party.settings.num_auditors})
+        reply = reply.with_header({"panel-size": self._party.settings.defence.num_auditors})
         return signing.sign(reply, signing.binding(request, self._gathering.spool), key)
 
 

@@ -13,7 +13,9 @@ from typing import Any, Literal
 import tomli_w
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
-from floa_app.settings.model import Settings, Trait, keys_of, validate_as
+from floa_app.settings.checking import validate_as
+from floa_app.settings.fields import Trait
+from floa_app.settings.model import Settings, keys_of
 from floa_app.settings.reading import read_toml, with_canonical_keys
 from floa_app.settings.stored import stored_settings
 from floa_app.support.errors import InputError, RunError, blame
@@ -129,9 +131,9 @@ class Party:
     def settings(self) -> Settings:
         """Paths in them are relative to the folder, so that it can move."""
         settings = stored_settings(self.folder / "settings.toml", self.format_version)
-        paths = {name: getattr(settings, name) for name in ("initial_model", "detector", "include")}
+        paths = settings.as_config(("initial-model", "detector", "include"))
         return settings.changed(
-            **{name: str(self.folder / path) for name, path in paths.items() if path}
+            **{k: str(self.folder / str(own)) for k, own in paths.items() if own}
         )
 
     @cached_property

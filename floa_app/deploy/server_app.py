@@ -45,7 +45,7 @@ def main(grid: Grid, context: Context) -> None:
         )
         run.names = lambda: party.roster().device_names()
         nodes = DeployedNodes(run, party, grid, run.experiment.make_server().judge.has_auditor)
-        if settings.privacy_epsilon:
+        if settings.defence.privacy_epsilon:
             left, run.privacy.spent_before = nodes.budgets(run.privacy.to_play)
             run.privacy.require_budget(left, _NO_NEW_BUDGET)
         run.complete(lambda: _start_engine(run, party, nodes))

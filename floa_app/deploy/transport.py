@@ -57,7 +57,7 @@ class DeployedNodes:
         model = run.experiment.initial_model.pack()
         self._limit = ReplyLimit.for_model(model.size, len(model.tensors))
         # A private auditor sends its directions, each half as large as the model.
-        models = MOST_DIRECTIONS // 2 if run.settings.private else 1
+        models = MOST_DIRECTIONS // 2 if run.settings.defence.private else 1
         self._auditors_limit = ReplyLimit.for_model(models * model.size, len(model.tensors))
         self._auditors_limit.write(party.folder)
         self._round = 0
@@ -106,7 +106,7 @@ class DeployedNodes:
             online = self._online(members | self._auditors)
             devices = {members[name].device: id_ for name, id_ in online.items() if name in members}
             auditors = len(online) - len(devices)
-            can_start = len(devices) >= settings.quorum and self._can_audit(auditors)
+            can_start = len(devices) >= settings.defence.quorum and self._can_audit(auditors)
             self._live.update(
                 {
                     "phase": "starting" if can_start else "waiting",
@@ -129,8 +129,8 @@ class DeployedNodes:
         if not self._audited:
             return True
         # Before the first round, some may not have joined yet.
-        needed = len(self._panels.all[0].keys) or self._run.settings.num_auditors
-        has_majority = 2 * connected > len(self._auditors) or self._run.settings.observe
+        needed = len(self._panels.all[0].keys) or self._run.settings.defence.num_auditors
+        has_majority = 2 * connected > len(self._auditors) or self._run.settings.defence.observe
         return len(self._auditors) >= needed and has_majority
 
     def _record_auditors(self) -> None:
@@ -195,7 +195,7 @@ class DeployedNodes:
     def _exchange(
         self, kind: str, request: Packet, nodes: Mapping[Key, int]
     ) -> Iterator[tuple[Key, Reply]]:
-        content, timeout = wire.to_content(request), self._run.settings.round_timeout
+        content, timeout = wire.to_content(request), self._run.settings.run.round_timeout
         # The time to live keeps a node that comes back from working through old requests. It
         # also has to cover the time that sending them takes.
         requests = {

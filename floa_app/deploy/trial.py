@@ -51,7 +51,7 @@ def _not_copied(party: Party, folder: str, names: list[str]) -> set[str]:
 
 def _data_source(party: Party, parties: Sequence[Party]) -> Party:
     """The party itself; but a device with a budget of privacy keeps all of it for the real run."""
-    if party.config.role != "device" or not party.settings.privacy_epsilon:
+    if party.config.role != "device" or not party.settings.defence.privacy_epsilon:
         return party
     for auditor in (own for own in parties if own.config.role == "auditor"):
         return auditor

@@ -86,7 +86,7 @@ class TextBackbone(Backbone):
         if len(self._tokenizer) <= len(self._tokenizer.all_special_tokens):  # made from nothing
             raise InputError("its tokenizer's files are missing")
         source.fetch_weights()
-        self.module, loading = kind.from_pretrained(
+        loaded: Any = kind.from_pretrained(
             source.folder,
             config=config,
             use_safetensors=True,
@@ -95,6 +95,7 @@ class TextBackbone(Backbone):
             output_loading_info=True,
             **_LOCAL,
         )
+        self.module, loading = loaded
         self.missing = sorted(own for own in loading["missing_keys"] if not _is_unused(own))
         vocabulary = self._tokenizer.vocab_files_names.values()
         self.source, self.files = source, source.digests([CONFIG, *_TOKENIZER_FILES, *vocabulary])

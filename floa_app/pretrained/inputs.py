@@ -31,7 +31,7 @@ def adapted(data: Data, settings: Settings, stored: Schema | None = None) -> Dat
     about = stored["preprocessing"].get("backbone") if stored else None
     backbone, how = frozen_backbone(settings, about), dict(data.preprocessing)
     if backbone.takes == "image" and how.get("kind") != "image":
-        raise InputError(f"model {settings.model} takes images")
+        raise InputError(f"model {settings.training.model} takes images")
     if backbone.takes == "text" and not any(own.get("text") for own in how.get("features", ())):
         raise InputError("text-column is for tables")
     if backbone.takes == "image":  # the backbone standardises them its own way
@@ -58,11 +58,11 @@ def converter(schema: Schema, settings: Settings) -> Convert | None:
 
 def _fitted(backbone: Backbone, train: Tensor, objective: str, settings: Settings) -> Schema:
     """Which backbone it is, and the mean and deviation of its features."""
-    with blame(f"model {settings.model}"):
-        about = backbone.identity() | {"lora-rank": settings.lora_rank}
+    with blame(f"model {settings.training.model}"):
+        about = backbone.identity() | {"lora-rank": settings.training.lora_rank}
     if objective == "next-word":
         return about
-    rows = train[:: -(-len(train) // _SAMPLE)] if settings.lora_rank else train
+    rows = train[:: -(-len(train) // _SAMPLE)] if settings.training.lora_rank else train
     return about | _moments(_features(backbone, rows, settings))
 
 
@@ -75,7 +75,9 @@ def _converted(raw: Tensor, about: Schema, settings: Settings) -> Tensor:
 
 def _features(backbone: Backbone, raw: Tensor, settings: Settings) -> Tensor:
     raw = raw.to(torch.uint8) if backbone.takes == "text" else raw
-    return features_of(backbone, raw, settings.model_options, accelerator(settings.accelerator))
+    return features_of(
+        backbone, raw, settings.training.model_options, accelerator(settings.run.accelerator)
+    )
 
 
 def _moments(features: Tensor) -> dict[str, list[float]]:

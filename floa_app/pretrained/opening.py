@@ -22,9 +22,9 @@ _UNRECORDED_LONGEST = 64
 """The tokens that a stored model was trained on, if it does not say."""
 
 
-def is_pretrained(model: str) -> bool:
+def is_pretrained(model: object) -> bool:
     """A user's own `module:factory` of the same name wins."""
-    library, colon, name = model.partition(":")
+    library, colon, name = str(model).partition(":")
     if not colon or library not in _LIBRARIES:
         return False
     with suppress(ImportError):
@@ -34,18 +34,24 @@ def is_pretrained(model: str) -> bool:
 
 def check_pretrained(settings: Settings) -> None:
     """What can be told without the model or the data."""
-    if not is_pretrained(settings.model) or settings.task:
-        if settings.text_column or settings.lora_rank or settings.objective == "next-word":
+    if not is_pretrained(settings.training.model) or settings.training.task:
+        if (
+            settings.data.text_column
+            or settings.training.lora_rank
+            or settings.data.objective == "next-word"
+        ):
             raise InputError("text-column, lora-rank and next-word need a model such as hf:NAME")
         return
-    library = settings.model.partition(":")[0]
+    library = str(settings.training.model).partition(":")[0]
     if absent := [name for name in (_LIBRARIES[library][0], "peft") if find_spec(name) is None]:
-        raise InputError(f'model {settings.model} needs {absent[0]}: pip install ".[pretrained]"')
-    if bool(settings.text_column) != (library == "hf"):
+        raise InputError(
+            f'model {settings.training.model} needs {absent[0]}: pip install ".[pretrained]"'
+        )
+    if bool(settings.data.text_column) != (library == "hf"):
         raise InputError("an hf: model takes a table's text-column, and a timm: model images")
-    if settings.objective == "next-word" and not settings.lora_rank:
+    if settings.data.objective == "next-word" and not settings.training.lora_rank:
         raise InputError("next-word training has no head, so it needs a lora-rank above 0")
-    if settings.augment and not settings.lora_rank:
+    if settings.training.augment and not settings.training.lora_rank:
         raise InputError("with lora-rank 0 each image passes the backbone once; leave augment out")
 
 
@@ -65,20 +71,20 @@ def _backbone(
     check_pretrained(settings)
     from floa_app.pretrained.hub import locate  # needs the extra
 
-    library, _, name = settings.model.partition(":")
-    with blame(f"model {settings.model}"):
+    library, _, name = str(settings.training.model).partition(":")
+    with blame(f"model {settings.training.model}"):
         source = locate(
             name,
             stored.get("revision", "") if stored else "",
             owner="timm" if library == "timm" else "",
         )
         state = "" if source.revision else fingerprint([source.folder])
-        offered = {"source": source, "next_word": settings.objective == "next-word"}
+        offered = {"source": source, "next_word": settings.data.objective == "next-word"}
         if library == "hf":
             offered["longest"] = (
                 stored.get("longest", _UNRECORDED_LONGEST) if stored else LONGEST_TEXT
             )
-        backbone = opened(library, state, settings.model_options, **offered)
+        backbone = opened(library, state, settings.training.model_options, **offered)
         if stored:
             backbone.require_identity(stored)
     return backbone

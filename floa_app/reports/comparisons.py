@@ -142,7 +142,7 @@ def boxes(panel: Facet, measure: Measure) -> Drawing | None:
             )
             axes.plot(values, [down] * len(values), **look.point)
             points += [
-                (name, title, r.settings.seed, v) for r, v in zip(group, values, strict=True)
+                (name, title, r.settings.run.seed, v) for r, v in zip(group, values, strict=True)
             ]
         axes.set_yticks(range(len(names)), map(short, names))
         axes.set_ylim(len(names) - 0.5, -0.5)

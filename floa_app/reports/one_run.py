@@ -121,14 +121,12 @@ class RunContents:
         yield reasons_table(result, "reasons-1")
 
     def _devices_table(self) -> Table:
-        reasons: dict[str, Counter[str]] = {}
+        reasons: dict[int, Counter[str]] = {}
         for line in self.result.lines("audit.jsonl"):
             if not line["score"]:
-                reasons.setdefault(str(line["device"]), Counter())[
-                    line["reason"] or "no score"
-                ] += 1
+                reasons.setdefault(line["device"], Counter())[line["reason"] or "no score"] += 1
         devices = sorted(self.result.devices, key=lambda row: -FINDINGS.index(row["finding"]))
-        attacked = any(row.get("attacker") == "True" for row in devices)
+        attacked = any(row.get("attacker") for row in devices)
         return Table(
             "devices",
             "Devices, suspects first",
@@ -137,11 +135,11 @@ class RunContents:
             + ["attacker"] * attacked,
             [
                 [
-                    *(row[key] for key in ("device", "name", "finding", "why")),
-                    *(Number(int(row[key]), 0) for key in ("rounds", "refused")),
-                    Number(100 * float(row["weight"]), 1),
+                    *(str(row[key]) for key in ("device", "name", "finding", "why")),
+                    *(Number(row[key], 0) for key in ("rounds", "refused")),
+                    Number(100 * row["weight"], 1),
                     _commonest(reasons.get(row["device"], Counter())),
-                    *["yes" if row.get("attacker") == "True" else "no"] * attacked,
+                    *["yes" if row.get("attacker") else "no"] * attacked,
                 ]
                 for row in devices
             ],

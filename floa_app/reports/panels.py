@@ -51,7 +51,7 @@ def panels_of(results: Results, main: Measure) -> list[Facet]:
         case = " ".join(_word(axis, result.labels[axis], True) for axis in results.folded)
         panel.cases.setdefault((row, column), {}).setdefault(case, []).append(result)
         panel.rows[row], panel.columns[column] = _name(rows, row), _name(columns, column)
-        strategies.setdefault(panel.rows[row], set()).add(result.settings.strategy)
+        strategies.setdefault(panel.rows[row], set()).add(str(result.settings.defence.strategy))
     looks = looks_of(strategies)
     for panel in panels.values():
         panel.looks = {name: looks[name] for name in panel.rows.values()}

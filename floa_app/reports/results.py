@@ -1,14 +1,14 @@
 """What a run's or a sweep's folder holds, in one form."""
 
-import csv
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from floa_app.runs.devices import read_devices
 from floa_app.runs.folder import Line, RunFolder
 from floa_app.runs.summary import is_result
-from floa_app.settings.model import Settings, validate_as
+from floa_app.settings.model import Settings
 from floa_app.support.errors import InputError, blame
 from floa_app.sweeps.folder import SweepFolder
 
@@ -32,8 +32,8 @@ class Reported:
 
     @property
     def attacked(self) -> bool:
-        return self.settings.attack != "none" and bool(
-            self.settings.attack_fraction or self.settings.attack_sites
+        return self.settings.threat.attack != "none" and bool(
+            self.settings.threat.attack_fraction or self.settings.threat.attack_sites
         )
 
     @cached_property
@@ -41,12 +41,8 @@ class Reported:
         return self.lines("metrics.jsonl")
 
     @cached_property
-    def devices(self) -> list[dict[str, str]]:
-        """The rows of `devices.csv`, which a folder of format version 1 may lack."""
-        if not self.folder or not (path := self.folder.path / "devices.csv").exists():
-            return []
-        with blame(f"cannot read {path}"), path.open(encoding="utf-8-sig", newline="") as file:
-            return list(csv.DictReader(file))
+    def devices(self) -> list[Line]:
+        return read_devices(self.folder) if self.folder and self.rounds else []
 
     def stored(self, name: str) -> Line:
         """A JSON file that not every run has."""
@@ -88,7 +84,7 @@ def _of_sweep(folder: SweepFolder) -> Results:
         results = [
             Reported(
                 cell["labels"],
-                validate_as(Settings, cell["settings"], "setting"),  # no default follows the data
+                Settings().changed(**cell["settings"]),  # no default follows the data
                 folder.cell(cell["key"]) if cell["key"] else None,
                 (cell["key"] and folder.summary(cell["key"])) or {},
                 cell["paper"],
@@ -103,11 +99,11 @@ def _of_run(folder: RunFolder) -> Results:
     if not (summary := folder.summary()):
         raise InputError(f"the run in {folder.path} has not ended; wait for it, or resume it")
     settings = folder.settings()
-    labels = {"strategy": settings.strategy}
+    labels = {"strategy": str(settings.defence.strategy)}
     if summary.get("attacker-weight") is None:  # a deployment does not know who attacks
         settings = settings.changed(attack="none")
     else:
-        labels["attack"] = settings.attack
+        labels["attack"] = str(settings.threat.attack)
     axes = {name: [label] for name, label in labels.items()}
     result = Reported(labels, settings, folder, summary)
     return Results(folder.path.resolve().name, axes, [result], is_one_run=True)

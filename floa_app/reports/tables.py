@@ -72,11 +72,15 @@ class Matrices:
     @cached_property
     def _unattacked(self) -> dict[str, Reported]:
         calm = [own for own in self.results.all if not own.attacked]
-        calm.sort(key=lambda own: -own.settings.attack_fraction)  # one that expects none wins
+        calm.sort(
+            key=lambda own: -own.settings.threat.attack_fraction
+        )  # one that expects none wins
         return {_without_attack(own): own for own in calm}
 
     def _drop(self, group: Group) -> Entry:
-        struck = [own for own in group if own.attacked and own.settings.attack_fraction == 0.5]
+        struck = [
+            own for own in group if own.attacked and own.settings.threat.attack_fraction == 0.5
+        ]
         calm = [twin for own in struck if (twin := self._unattacked.get(_without_attack(own)))]
         if not calm or len(calm) < len(group):
             return NOT_APPLICABLE
@@ -95,7 +99,7 @@ class Matrices:
 
 def _attacks_vary(panel: Facet) -> bool:
     """Along a row. Between other things, such as learning rates, no case is the worst."""
-    rows = ([group[0].settings for group in panel.row(row) if group] for row in panel.rows)
+    rows = ([group[0].settings.threat for group in panel.row(row) if group] for row in panel.rows)
     return any(len({(own.attack, own.attack_fraction) for own in row}) > 1 for row in rows)
 
 

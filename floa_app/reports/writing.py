@@ -108,7 +108,7 @@ def _page(results: Results, sections: dict[str, list[dict[str, Any]]]) -> str:
         "gap": lambda entry: isinstance(entry, Gap),
     }
     settings = [own.settings.as_config() for own in results.all]
-    chosen = results.all[0].settings.model_dump(by_alias=True, exclude_defaults=True)
+    chosen = results.all[0].settings.unusual()
     return templates.get_template("page.html").render(
         results=results,
         sections=sections,

@@ -64,8 +64,8 @@ class Checkpoints:
         for round_ in set(rounds) - kept:
             self._path(round_).unlink()
 
-    def choose(self, round_: int) -> Checkpoint:
-        """That round's, or for 0 the newest. Before the first, an empty one of round 0."""
+    def choose(self, round_: int | None) -> Checkpoint:
+        """That round's, or for None the newest. Before the first, an empty one of round 0."""
         rounds = self.rounds()
         if round_ and round_ not in rounds:
             raise InputError(f"resume-from = {round_}, but the checkpoints are of rounds {rounds}")

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
-from floa_app.runs.folder import Line
+from floa_app.runs.folder import Line, RunFolder
+from floa_app.support.errors import blame
 from floa_app.support.files import replacing
 from floa_app.support.spreadsheets import csv_text, inert
 from strategies.findings import UNSEEN
@@ -61,6 +62,22 @@ def write_devices(path: Path, rows: Sequence[Line]) -> None:
     table = [rows[0].keys() if rows else _COLUMNS, *(map(inert, row.values()) for row in rows)]
     with replacing(path) as file:
         file.write_text(csv_text(table), encoding="utf-8", newline="")
+
+
+def read_devices(folder: RunFolder) -> list[Line]:
+    """The rows of `devices.csv`. A folder of format version 1 may have only its audit log."""
+    if not (path := folder.path / "devices.csv").exists():
+        audit = folder.read_lines("audit.jsonl")
+        attackers = {line["device"] for line in audit if line.get("attacker")}
+        return device_rows(
+            audit, {}, attackers if any("attacker" in own for own in audit) else None
+        )
+    import pandas as pd  # slow to import
+
+    with blame(f"cannot read {path}"):
+        table = pd.read_csv(path, dtype={"name": str, "why": str}, keep_default_na=False)
+    names = table["name"].str.replace(r"^'(?=[=+\-@])", "", regex=True)  # what `inert` added
+    return table.assign(name=names).to_dict("records")
 
 
 def suspicion(rows: Sequence[Line]) -> Line:

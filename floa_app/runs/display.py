@@ -55,10 +55,10 @@ class LogDisplay(Display):
     def begin(self, settings: Settings, experiment: Experiment, folder: RunFolder) -> None:
         threats = "".join(f", {t.name} from {len(t.members)}" for t in experiment.threats.all)
         self.say(
-            f"{settings.strategy} with {len(experiment.split.devices)} devices{threats}; "
+            f"{settings.defence.strategy} with {len(experiment.split.devices)} devices{threats}; "
             f"{experiment.initial_model.layout.size:,} parameters on {experiment.device.type}"
         )
-        config, given = settings.as_config(), settings.given()
+        config, given = settings.as_config(), settings.given
         if chosen := [f"{key}={config[key]}" for key in FOLLOWING_THE_DATA if key not in given]:
             data = "your own data" if settings.has_own_data else "a benchmark"
             self.say(f"Defaults for {data}: {' '.join(chosen)}")
@@ -116,7 +116,7 @@ class LogDisplay(Display):
         final, positive = summary["final"] or {}, summary.get("positive-class", "")
         self.say(
             f"Finished {summary['rounds']} rounds{skipped} in {summary['seconds']:.1f} s. "
-            f"The saved model: {_quality(final)}{_ranking(final, positive)}"
+            f"The saved model: {_quality(final)}{_ranking(final, positive)}{_own(final)}"
         )
         self.say(f"Mean of the last evaluations: {_quality(summary)}{_attackers(summary)}")
         if summary.get("epsilon"):
@@ -174,17 +174,26 @@ class NotebookDisplay(LogDisplay):
         self._line.show(round_, status)
 
 
-def for_standard_output(keeps_folder: bool = True, reword: Callable[[str], str] = str) -> Display:
+def for_standard_output(keeps_folder: bool = True) -> Display:
+    """The display that suits a terminal, a notebook or a log."""
     if in_notebook() or not (console := Console()).is_terminal:
         kind = NotebookDisplay if in_notebook() else LogDisplay
-        return kind(lambda text: print(reword(text), flush=True), keeps_folder)
+        return kind(partial(print, flush=True), keeps_folder)
     write = partial(console.print, markup=False, highlight=False, soft_wrap=True)
-    return TerminalDisplay(console, lambda text: write(reword(text)), keeps_folder)
+    return TerminalDisplay(console, write, keeps_folder)
 
 
 def _attackers(line: Line) -> str:
     weight = line.get("attacker-weight")
     return "" if weight is None else f", attackers' weight {weight:.0%}"
+
+
+def _own(final: Line) -> str:
+    """A task's own metrics, where it has no figures of ours but its loss."""
+    if "loss" not in final or final.keys() & {"accuracy", "r2", "perplexity"}:
+        return ""
+    own = {k: v for k, v in final.items() if v is not None and not k.endswith("loss")}
+    return "".join(f", {one_line(name)} {value:.4g}" for name, value in own.items())
 
 
 def _on_root_data(line: Line) -> Line:
@@ -207,4 +216,6 @@ def _quality(line: Line) -> str:
         return f"accuracy {line['accuracy']:.1f}%{backdoor}"
     if line.get("perplexity") is not None:
         return f"perplexity {line['perplexity']:.1f}"
-    return "no finite evaluation" if line.get("r2") is None else f"R² {line['r2']:.3f}"
+    if line.get("r2") is not None:
+        return f"R² {line['r2']:.3f}"
+    return "no finite evaluation" if line.get("loss") is None else f"loss {line['loss']:.4g}"

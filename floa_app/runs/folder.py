@@ -32,7 +32,9 @@ class RunFolder:
     path: Path
 
     @classmethod
-    def planned(cls, output_dir: str, label: str = "run", resumes: bool = False) -> "RunFolder":
+    def planned(
+        cls, output_dir: Path | str | None, label: str = "run", resumes: bool = False
+    ) -> "RunFolder":
         """Where a run will go. Nothing is written yet."""
         if resumes and not output_dir:
             raise InputError("resume needs output-dir, the folder of the run")
@@ -75,14 +77,16 @@ class RunFolder:
                     stack.enter_context(FileLock(self.path / _LOCK, timeout=0.5))
                 except Timeout:
                     raise InputError("another run is using it") from None
-                if self.exists() and not (settings.resume or settings.resume_from):
+                if self.exists() and not (settings.run.resume or settings.run.resume_from):
                     raise InputError("another run has just taken it")
                 # In this order, a migration that is cut short can be made again.
                 write_json(self.path / "schema.json", {**schema, "format-version": FORMAT_VERSION})
                 self._write_settings(settings)
                 if not self.exists():
-                    if settings.detector:
-                        shutil.copyfile(settings.detector, self.path / "detector.safetensors")
+                    if settings.defence.detector:
+                        shutil.copyfile(
+                            settings.defence.detector, self.path / "detector.safetensors"
+                        )
                     self.note({"experiment-id": secrets.token_hex(8)})
                 self.note({"format-version": FORMAT_VERSION})
             yield

@@ -59,8 +59,8 @@ class Run:
     def __post_init__(self) -> None:
         self.checkpoints, self.model = Checkpoints(self.folder), self.experiment.initial_model
         self._file = ModelFile(self.experiment, self.folder)
-        last = self.checkpoints.choose(self.settings.resume_from).round
-        if last > self.settings.num_server_rounds:
+        last = self.checkpoints.choose(self.settings.run.resume_from).round
+        if last > self.settings.run.num_server_rounds:
             raise InputError(f"the run is at round {last}, past num-server-rounds; use resume-from")
         self.privacy = RunPrivacy(self.settings, self.experiment, self.folder, last, self.deployed)
         self.experiment = self.privacy.checked_experiment()
@@ -83,7 +83,7 @@ class Run:
             if start.round:
                 self.display.say(f"Resuming after round {start.round}")
             try:
-                with self.display.progress(self.settings.num_server_rounds):
+                with self.display.progress(self.settings.run.num_server_rounds):
                     failure = yield from self._train(start_engine(), start)
                 self.display.plot(self.lines, self.folder)
             except BaseException as error:
@@ -93,7 +93,7 @@ class Run:
                         self._conclude("the run was interrupted" if stopped else describe(error))
                     raise
                 failure = diverged("the update from the root data is not finite")
-            if not self.settings.checkpoint_every:
+            if not self.settings.run.checkpoint_every:
                 self.folder.remove_state()
             kind, cause = failure or ("", "")
             self.summary = self._conclude(cause, kind)
@@ -109,7 +109,7 @@ class Run:
                 self.display.say(f"Warning: {warning}")
 
     def _rewind(self) -> Checkpoint:
-        start = self.checkpoints.choose(self.settings.resume_from)
+        start = self.checkpoints.choose(self.settings.run.resume_from)
         self.checkpoints.rewind(start)
         if earlier := self.folder.summary():
             self.folder.write_summary(resumed(earlier))
@@ -130,13 +130,13 @@ class Run:
             engine.server.load_state_dict(under("server", start.tensors))
         evaluate = self.evaluate or measures.evaluation(self.experiment, self._test)
         misbehaves = None if self.deployed else self.experiment.threats.misbehaves
-        last, began = settings.num_server_rounds, time.monotonic()
+        last, began = settings.run.num_server_rounds, time.monotonic()
         audit: list[Line] = []
         for round_, result in rounds(engine, model, last, start.round, self.checkpoints.rounds):
             model = result.model
             audit = measures.audit_lines(round_, result, misbehaves)
             line = measures.round_line(round_, result, audit, time.monotonic() - began)
-            due = round_ >= settings.evaluate_from and round_ % settings.evaluate_every == 0
+            due = round_ >= settings.run.evaluate_from and round_ % settings.run.evaluate_every == 0
             if due or round_ == last:
                 line = evaluate(model) | line
             self._record(audit, line, model)
@@ -147,7 +147,7 @@ class Run:
             self.model = model
             yield audit
             began = time.monotonic()
-        if engine.server.judge.unaudited_rounds == len(self.lines) and not settings.observe:
+        if engine.server.judge.unaudited_rounds == len(self.lines) and not settings.defence.observe:
             raise AuditorLostError(f"every round was skipped: {self.lines[-1]['skipped']}")
         self.model = model
         failure = failure_of(self.lines, audit, lambda: evaluate(self.experiment.initial_model))
@@ -168,20 +168,23 @@ class Run:
         self.lines.append(line)
 
     def _commit(self, round_: int, model: GlobalModel, engine: Engine) -> None:
-        every, last = self.settings.checkpoint_every, round_ == self.settings.num_server_rounds
+        every, last = (
+            self.settings.run.checkpoint_every,
+            round_ == self.settings.run.num_server_rounds,
+        )
         # With secret noise, a round that is played again is paid again.
         always = self.deployed or (every and self.experiment.has_secret_noise)
         if always or (every and (last or round_ % every == 0)):
             engine.store.flush()
             tensors = {**model.pack().tensors, **prefixed("server", engine.server.state_dict())}
             self.checkpoints.write(round_, tensors, self.head)
-        self.checkpoints.thin(every or round_, self.settings.keep_checkpoints)
+        self.checkpoints.thin(every or round_, self.settings.run.keep_checkpoints)
 
     def _require_devices(self, result: RoundResult) -> None:
         """Refused updates are a result. Devices that never answer are a broken run."""
         answered = result.device_bytes or any(SPENT in own.reason for own in result.records)
         self._silent_rounds = 0 if answered else self._silent_rounds + 1
-        if self._silent_rounds >= min(_ROUNDS_WITHOUT_DEVICES, self.settings.num_server_rounds):
+        if self._silent_rounds >= min(_ROUNDS_WITHOUT_DEVICES, self.settings.run.num_server_rounds):
             cause = result.records[0].reason if result.records else result.skipped
             raise RunError(
                 f"no device sent an update in the last {self._silent_rounds} rounds: {cause}"
@@ -205,8 +208,8 @@ class Run:
     def _conclude(self, error: str, failure: str = "") -> Line:
         summary = summarise(self.lines, time.monotonic() - self.started, error)
         summary |= {"warnings": self.warnings, **self._of_the_model}
-        if self.settings.positive_class:
-            summary["positive-class"] = self.settings.positive_class
+        if self.settings.data.positive_class:
+            summary["positive-class"] = self.settings.data.positive_class
         summary["epsilon"] = self.privacy.spent(summary["epsilon"])
         if summary["epsilon"]:
             summary["outside-epsilon"] = self.privacy.outside_epsilon()

@@ -3,8 +3,8 @@
 from contextlib import suppress
 
 import torch
+from torch.utils.data import Dataset
 
-from floa_app.assembly.given import is_given
 from floa_app.assembly.plugins import make_own_code_importable
 from floa_app.assembly.problem import load_problem
 from floa_app.data.schema import Schema, shown_classes
@@ -24,7 +24,7 @@ def migrated(folder: RunFolder, settings: Settings) -> tuple[Settings, Schema]:
     """
     is_stored = folder.size("schema.json")
     schema = folder.read_json("schema.json") if is_stored else _released_schema(folder, settings)
-    if len(classes := shown_classes(schema)) == 2 and not settings.positive_class:
+    if len(classes := shown_classes(schema)) == 2 and not settings.data.positive_class:
         settings = settings.changed(positive_class=classes[1])
     return settings, schema
 
@@ -36,8 +36,8 @@ def _released_schema(folder: RunFolder, settings: Settings) -> Schema:
     if folder.size("model.safetensors"):
         saved = read_tensors(folder.saved_model(), FORMAT_VERSION)[1]
         return released_schema(settings, table_version, saved)
-    if settings.task or is_given(settings.dataset):
-        make_own_code_importable(settings.include)
+    if settings.training.task or isinstance(getattr(settings.data.dataset, "value", None), Dataset):
+        make_own_code_importable(settings.run.include)
         return load_problem(settings, torch.device("cpu")).data.description()
     return released_schema(settings, table_version)
 

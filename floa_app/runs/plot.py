@@ -15,6 +15,7 @@ _LABELS = {
     "root-accuracy": "Accuracy on the root data (%)",
     "root-r2": "R² on the root data",
     "root-perplexity": "Perplexity on the root data",
+    "loss": "Test loss",
 }
 
 

@@ -54,7 +54,7 @@ class RunPrivacy:
 
     @property
     def to_play(self) -> int:
-        return self.settings.num_server_rounds - self.after
+        return self.settings.run.num_server_rounds - self.after
 
     def require_budget(self, left: Mapping[int, int], advice: str) -> None:
         """Refuse to start if most rounds would be skipped. `left` has each device's paid rounds.
@@ -62,7 +62,7 @@ class RunPrivacy:
         A run that only recovers from a stop is judged by all its rounds. Otherwise one that was
         stopped in its last round, which it has paid for, could never finish.
         """
-        last, server, played = self.settings.num_server_rounds, self.experiment.make_server(), 0
+        last, server, played = self.settings.run.num_server_rounds, self.experiment.make_server(), 0
         server.fewest_selected = server.quorum if self.deployed else 1
         remaining = Counter(left)
         for round_ in range(self.after + 1, last + 1):
@@ -71,14 +71,14 @@ class RunPrivacy:
             played += self._can_step(server, len(paying))
         recovers = (
             self.folder.exists()
-            and not self.settings.resume_from
-            and last <= self.folder.settings().num_server_rounds
+            and not self.settings.run.resume_from
+            and last <= self.folder.settings().run.num_server_rounds
         )
         if 2 * (self.to_play - played) > (last if recovers else self.to_play):
             raise InputError(
                 f"the devices' privacy budget is spent: privacy-epsilon = "
-                f"{self.settings.privacy_epsilon:g} lasts for {played} of the {self.to_play} "
-                f"rounds that are to be played; {advice}"
+                f"{self.settings.defence.privacy_epsilon:g} lasts for {played} of the "
+                f"{self.to_play} rounds that are to be played; {advice}"
             )
 
     def carry_over_accounts(self) -> None:
@@ -117,7 +117,7 @@ class RunPrivacy:
             "the root data, which is borrowed from the devices": (
                 simulated and not data.root_examples
             ),
-            "the data behind initial-model": bool(self.settings.initial_model),
+            "the data behind initial-model": bool(self.settings.training.initial_model),
             "what simulated attackers send": simulated and bool(experiment.threats.all),
             "the earlier rounds, whose noise came from seed": (
                 self.folder.read_json("run.json").get("seeded-noise", False)

@@ -12,8 +12,10 @@ from floa_app.data.schema import Schema
 from floa_app.parties.experiment import Experiment
 from floa_app.runs.folder import Line, RunFolder
 from floa_app.runs.migration import migrated
+from floa_app.settings.fields import Trait
+from floa_app.settings.given import Given
 from floa_app.settings.lists import joined
-from floa_app.settings.model import Settings, Trait, keys_of, validate
+from floa_app.settings.model import Settings, keys_of, validate
 from floa_app.support.errors import InputError
 
 _SHOWN = 5
@@ -21,13 +23,15 @@ _SHOWN = 5
 
 def resumed_settings(settings: Settings, folder: RunFolder) -> Settings:
     """The run's saved settings, with those that were given again checked against them."""
-    saved, given = folder.settings().as_config(), settings.given()
+    saved, given = folder.settings().as_config(), settings.as_config(settings.given)
     if saved["detector"]:
         given["detector"] = saved["detector"] = str(folder.path / "detector.safetensors")
     for key, value in given.items():
         if not _is_same(key, value, saved[key]) and key not in keys_of(Trait.MAY_CHANGE):
             raise InputError(f"cannot resume with {key} = {value!r}: the run has {saved[key]!r}")
-    return validate(saved | {key: given[key] for key in given.keys() & keys_of(Trait.MAY_CHANGE)})
+    taken = keys_of(Trait.MAY_CHANGE) & given.keys()
+    now = {k: v for k, v in settings.values().items() if k in taken or isinstance(v, Given)}
+    return validate(saved | now)
 
 
 def _is_same(key: str, given: object, saved: object) -> bool:

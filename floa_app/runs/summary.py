@@ -76,7 +76,7 @@ def of_the_saved_model(summary: Line) -> Line:
 
 def model_round(summary: Line) -> int:
     """The round after which the saved model was saved."""
-    return int(summary.get("model-round", summary["rounds"]))
+    return int(summary.get("model-round") or summary["rounds"])
 
 
 def is_result(summary: Line) -> bool:

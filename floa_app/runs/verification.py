@@ -42,7 +42,7 @@ def verify(folder: RunFolder, pinned: Sequence[str] = (), complete: bool = False
     if len(lines) > end.lines and _has_ended(folder):
         raise RunError(f"line {end.lines + 1} was added after the run ended")
     signatures.check(lines)
-    expected = folder.settings().num_auditors if given else 0
+    expected = folder.settings().defence.num_auditors if given else 0
     model = _check_model(folder, lines)
     doubts = unproved(signatures, given, complete, expected)
     if not signatures.count:

@@ -20,6 +20,7 @@ from floa_app.data.tables.encoding import TableEncoding
 from floa_app.data.tables.files import read_table
 from floa_app.data.tables.headers import Header
 from floa_app.data.tables.totals import without_totals
+from floa_app.settings.given import Source
 from floa_app.support.errors import InputError, blame
 from floa_app.training.evaluation import ROWS_AT_ONCE
 
@@ -34,15 +35,15 @@ class Inputs:
     warnings: list[str] = field(default_factory=list)
 
 
-def read_inputs(path: Path, about: Schema, conventions: Conventions) -> Inputs:
-    if not path.exists():
+def read_inputs(path: Source, about: Schema, conventions: Conventions) -> Inputs:
+    if isinstance(path, Path) and not path.exists():
         raise InputError(f"{path} does not exist")
     kind = about["preprocessing"].get("kind")
     if kind_of(path) == "arrays":
         return _arrays(path, about)
-    if kind == "table" and path.is_file():
+    if kind == "table" and kind_of(path) != "images":
         return _table(path, TableEncoding.model_validate(about["preprocessing"]), conventions)
-    if kind == "image" and (paths := image_paths(path)):
+    if kind == "image" and isinstance(path, Path) and (paths := image_paths(path)):
         names = [os.path.relpath(own, path if path.is_dir() else path.parent) for own in paths]
         known_by = pd.DataFrame({"file": names}, dtype=object)
         return Inputs(_images(paths, about["preprocessing"]), known_by, known_by.index)
@@ -50,7 +51,7 @@ def read_inputs(path: Path, about: Schema, conventions: Conventions) -> Inputs:
     raise InputError(f"this model takes {wanted}, and {path} holds none")
 
 
-def _table(path: Path, how: TableEncoding, conventions: Conventions) -> Inputs:
+def _table(path: Source, how: TableEncoding, conventions: Conventions) -> Inputs:
     names = [column.name for column in how.features]
     table = read_table(path, Header(names, "column", min(2, len(names))))
     cells, warnings = without_totals(how.cells(table, conventions))
@@ -87,7 +88,7 @@ def _images(paths: list[str], how: Schema) -> Iterator[Tensor]:
         yield (torch.from_numpy(np.stack(batch)).float() - mean) / std
 
 
-def _arrays(path: Path, about: Schema) -> Inputs:
+def _arrays(path: Source, about: Schema) -> Inputs:
     with blame(str(path)):
         inputs = read_array(path, "inputs")
         if not len(inputs) or list(inputs.shape[1:]) != about["input-shape"]:

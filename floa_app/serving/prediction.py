@@ -9,14 +9,16 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from floa_app.data.examples import TensorExamples
+from floa_app.data.examples import OWN_LOSS, TensorExamples
 from floa_app.data.schema import Schema, in_own_units, shown_classes, target_names
 from floa_app.data.site_files import kind_of
 from floa_app.data.tables.cells import Conventions
 from floa_app.pretrained.inputs import converter
 from floa_app.serving.inputs import Inputs, read_inputs
 from floa_app.serving.saved import SavedModel
-from floa_app.settings.model import Scalar, Settings
+from floa_app.settings.fields import Scalar
+from floa_app.settings.given import Source
+from floa_app.settings.model import Settings
 from floa_app.support.errors import InputError, RunError, blame
 from floa_app.support.files import replacing
 from floa_app.support.spreadsheets import inert, needs_mark
@@ -37,8 +39,10 @@ def predict(
     say(f"Wrote {len(found):,} predictions to {output}")
 
 
-def predicted(model: SavedModel, file: Path, settings: Settings) -> tuple[Inputs, pd.DataFrame]:
-    inputs = read_inputs(file, model.about, Conventions(settings.decimal, settings.date_order))
+def predicted(model: SavedModel, file: Source, settings: Settings) -> tuple[Inputs, pd.DataFrame]:
+    inputs = read_inputs(
+        file, model.about, Conventions(settings.data.decimal, settings.data.date_order)
+    )
     convert = None if kind_of(file) == "arrays" else converter(model.about, settings)
     batches = map(convert, inputs.batches) if convert else inputs.batches
     outputs = torch.cat(
@@ -66,6 +70,13 @@ def predictions(outputs: Tensor, about: Schema) -> pd.DataFrame:
             0, "prediction", [" ".join(map(str, np.flatnonzero(p > 0.5))) for p in chances]
         )
         return frame
+    if objective == OWN_LOSS:
+        found = pd.DataFrame(outputs.reshape(len(outputs), -1).double().numpy())
+        return (
+            found.add_prefix("prediction ")
+            if found.shape[1] > 1
+            else found[0].to_frame("prediction")
+        )
     if objective:
         raise InputError("a mask does not fit in a row of CSV; use `floa export`")
     values, names = in_own_units(outputs, about), target_names(about)

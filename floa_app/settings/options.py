@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, create_model
 
-from floa_app.settings.model import canonical_key, validate_as
+from floa_app.settings.checking import canonical_key, validate_as
 from floa_app.support.errors import InputError, unknown
 
 # A value ends at its closing quote, or where the next key begins, so it may hold commas.

@@ -6,8 +6,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from floa_app.settings.checking import canonical_key
 from floa_app.settings.migration import from_version_1
-from floa_app.settings.model import Settings, canonical_key, validate
+from floa_app.settings.model import Settings, validate
 from floa_app.support.errors import InputError, blame
 
 LARGEST_FILE = 1 << 20

@@ -1,20 +1,19 @@
 """The settings as a table. `python -m floa_app.settings.table` prints that of the docs."""
 
-from floa_app.settings.model import Settings, Trait, keys_of
+from floa_app.settings.fields import Trait
+from floa_app.settings.model import FIELDS, Settings, keys_of
 
 _SHOWN = {"agreed": Trait.AGREED, "may change": Trait.MAY_CHANGE}
 
 
 def literal(value: object) -> str:
     """A default as a user would type it."""
-    if value is None or value == "":
-        return '""'
-    return str(value).lower() if isinstance(value, bool) else str(value)
+    return str(value).lower() if isinstance(value, bool) else str(value) or '""'
 
 
 def settings_rows() -> list[tuple[str, str, str]]:
-    fields = Settings.model_fields.values()
-    return [(str(field.alias), literal(field.default), field.description or "") for field in fields]
+    defaults = Settings().as_config()
+    return [(key, literal(defaults[key]), own.description or "") for key, own in FIELDS.items()]
 
 
 def as_markdown() -> str:

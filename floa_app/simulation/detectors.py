@@ -3,6 +3,7 @@
 import hashlib
 import tempfile
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,6 @@ from floa_app.parties.experiment import Experiment
 from floa_app.parties.stores import store_for
 from floa_app.runs.display import Display
 from floa_app.settings.model import Settings, validate
-from floa_app.settings.options import parse_options
 from floa_app.simulation.detector_training import train_detector
 from floa_app.support.files import make_folder, replacing
 from floa_app.training.network import seeded
@@ -42,23 +42,19 @@ _NOT_OF_A_CLEAN_RUN = (
 
 
 def needs_detector(settings: Settings) -> bool:
-    make_own_code_importable(settings.include)
-    rule = find("strategy", settings.strategy.split("+")[-1].strip(), RULES)
-    return rule is DeepSA and not (
-        settings.detector or "detector" in parse_options(settings.strategy_options)
-    )
+    make_own_code_importable(settings.run.include)
+    rule = find("strategy", settings.defence.steps_and_rule[-1], RULES)
+    return rule is DeepSA and not settings.defence.detector_file
 
 
 def with_detector(settings: Settings, display: Display) -> Settings:
     if not needs_detector(settings):
         return settings
     assemble(settings.changed(strategy="fedavg", strategy_options=""))  # bad input fails first
-    kept = {k: v for k, v in settings.as_config().items() if not k.startswith(_NOT_OF_A_CLEAN_RUN)}
-    rounds = min(settings.num_server_rounds, _CLEAN_ROUNDS)
+    kept = {k: v for k, v in settings.values().items() if not k.startswith(_NOT_OF_A_CLEAN_RUN)}
+    rounds = min(settings.run.num_server_rounds, _CLEAN_ROUNDS)
     clean = validate(kept).changed(strategy="fedavg", attack="none", num_server_rounds=rounds)
-    # Settings with sites are validated again when those are counted, so the seed must be valid.
-    seed = (settings.seed + 1) % 2**32 if settings.has_sites else _CLEAN_SEED
-    clean = clean.model_copy(update={"seed": seed})
+    clean = replace(clean, run=clean.run.model_copy(update={"seed": _CLEAN_SEED}))
     experiment = assemble(clean)
     if experiment.has_secret_noise:  # a clean run on the devices' data would spend their budget
         experiment = experiment.on_root_data()
@@ -75,7 +71,8 @@ def with_detector(settings: Settings, display: Display) -> Settings:
 
 def _key(clean: Settings, experiment: Experiment) -> str:
     """Changes with the settings, the model and the data that the clean run trains on."""
-    digest = hashlib.sha256(repr((FORMAT_VERSION, clean, experiment.initial_model.layout)).encode())
+    about = FORMAT_VERSION, clean.as_config(), experiment.initial_model.layout
+    digest = hashlib.sha256(repr(about).encode())
     train = experiment.data.train
     rows = torch.from_numpy(np.concatenate(experiment.split.devices)).to(train.targets.device)
     with seeded(0):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import tomli_w
 
-from floa_app.settings.model import Scalar
+from floa_app.settings.fields import Scalar
 from floa_app.support.flower_apps import write_app
 from floa_app.support.processes import free_port, running, search_path, wait_for_port
 from floa_app.support.telemetry import quiet_environment
@@ -44,7 +44,7 @@ class SuperLink:
 
 
 @contextmanager
-def private_superlink(ray_address: str) -> Iterator[SuperLink]:
+def private_superlink(ray_address: str | None) -> Iterator[SuperLink]:
     """Unlike the daemon that `flwr run` leaves, it has this command's directory and environment."""
     scratch = tempfile.TemporaryDirectory(prefix="floa-", ignore_cleanup_errors=True)
     with scratch as folder, quiet_environment() as quiet:

@@ -19,9 +19,9 @@ from floa_app.simulation.local_engine import local_engine
 def prepare(settings: Settings, display: Display) -> Run:
     """A run that is ready to start or to resume. Nothing is written into its folder yet."""
     started = time.monotonic()
-    resumes = settings.resume or bool(settings.resume_from)
+    resumes = settings.run.resume or bool(settings.run.resume_from)
     folder = RunFolder.planned(
-        settings.output_dir, f"{settings.strategy} {settings.attack}", resumes
+        settings.run.output_dir, f"{settings.defence.strategy} {settings.threat.attack}", resumes
     )
     if folder.exists():
         settings, experiment = reopened(folder, resumed_settings(settings, folder))

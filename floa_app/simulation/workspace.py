@@ -17,7 +17,6 @@ from floa_app.data.split import Split
 from floa_app.parties.disk_store import DiskStore
 from floa_app.parties.experiment import Experiment
 from floa_app.runs.privacy import ACCOUNTS
-from floa_app.settings.benchmarks import canonical_name
 from floa_app.settings.lists import joined
 from floa_app.settings.model import Settings, validate
 from floa_app.support.errors import RunError
@@ -47,7 +46,7 @@ class Workspace:
     def publish(self, settings: Settings, experiment: Experiment) -> None:
         """Leave what a node needs to build the same experiment."""
         split = experiment.split
-        included = included_paths(settings.include)
+        included = included_paths(settings.run.include)
         copy_included(settings, self.path / "code")
         # The copy serves machines that lack the originals.
         imports = [*map(import_root, included), Path.cwd(), self.path / "code"]
@@ -84,20 +83,8 @@ def open_experiment(workspace: Workspace) -> Experiment:
 
 def absolute(settings: Settings) -> Settings:
     """The same settings for a process with another working directory."""
-    paths = {
-        name: getattr(settings, name)
-        for name in (
-            "data_dir",
-            "sites",
-            "test_dataset",
-            "root_dataset",
-            "initial_model",
-            "detector",
-        )
-    }
-    if Path(settings.dataset).exists() and not canonical_name(settings.dataset):
-        paths["dataset"] = settings.dataset
-    return settings.changed(
-        include=joined(included_paths(settings.include)),
-        **{name: str(Path(path).absolute()) for name, path in paths.items() if path},
-    )
+    paths = {key: own for key, own in settings.values().items() if isinstance(own, Path)}
+    if not settings.data.benchmark and Path(str(settings.data.dataset)).exists():
+        paths["dataset"] = Path(str(settings.data.dataset))
+    include = joined(included_paths(settings.run.include))
+    return settings.changed(include=include, **{k: str(own.absolute()) for k, own in paths.items()})

@@ -56,7 +56,7 @@ class Watcher:
         silence = time.time() - live.get("time", time.time())
         return facts | {
             "phase": live.get("phase", "") if running else "",
-            "is-stuck": running and silence > 1.25 * party.settings.round_timeout + _SLACK,
+            "is-stuck": running and silence > 1.25 * party.settings.run.round_timeout + _SLACK,
             "connected": connected,
             "absent": sorted(set(members) - set(connected)),
             "awaited": live.get("awaited", []) if running else [],

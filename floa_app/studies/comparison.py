@@ -38,7 +38,7 @@ _MOST_ROWS = 50
 
 
 def require_sites(settings: Settings) -> None:
-    if not settings.has_sites:
+    if not settings.data.has_sites:
         raise InputError("compare needs a simulation with sites or site-column")
 
 
@@ -57,7 +57,7 @@ def compare(folder: RunFolder) -> list[Line]:
     unused = experiment.split.validation
     own_rows = [np.setdiff1d(own, unused) for own in rows_by_site(data.sites.of_train, count)]
     every_row = np.setdiff1d(np.arange(len(data.train.targets)), unused)
-    together = round_size(count, settings.fraction_train)
+    together = round_size(count, settings.run.fraction_train)
     outputs = {
         "federated": test.outputs(_saved(experiment, file)),
         "pooled": test.outputs(_trained(experiment, every_row, rounds, together)),
@@ -83,7 +83,7 @@ def compare(folder: RunFolder) -> list[Line]:
     outputs |= {"alone": alone} if has_own.all() else {}
     whole = {way: test.figures(found, targets) for way, found in outputs.items()}
     rows.append({"name": "all sites", "test-examples": len(targets), **whole})
-    if settings.privacy_epsilon:
+    if settings.defence.privacy_epsilon:
         rows[-1]["outside-epsilon"] = "alone and pooled are trained without noise, and are not kept"
     folder.write("comparison.json", {"rounds": rounds, "sites": rows})
     return rows
@@ -93,13 +93,13 @@ def show(rows: list[Line], say: Callable[[str], None]) -> None:
     shown = rows[:-1][:_MOST_ROWS] + rows[-1:]
     names = [one_line(row["name"]) for row in shown]
     width = max(map(len, names))
-    for key, (title, digits) in _SHOWN.items():
-        if key in rows[-1]["pooled"]:
-            say(f"\n{title:{width + 2}}  tested" + "".join(f"{way:>11}" for way in WAYS))
-            for name, row in zip(names, shown, strict=True):
-                values = (row.get(way, {}).get(key) for way in WAYS)
-                cells = (f"{'–':>11}" if v is None else f"{v:11.{digits}f}" for v in values)
-                say(f"  {name:{width}}  {row['test-examples']:6}{''.join(cells)}")
+    known = {key: own for key, own in _SHOWN.items() if key in rows[-1]["pooled"]}
+    for key, (title, digits) in (known or {own: (own, 3) for own in rows[-1]["pooled"]}).items():
+        say(f"\n{title:{width + 2}}  tested" + "".join(f"{way:>11}" for way in WAYS))
+        for name, row in zip(names, shown, strict=True):
+            values = (row.get(way, {}).get(key) for way in WAYS)
+            cells = (f"{'–':>11}" if v is None else f"{v:11.{digits}f}" for v in values)
+            say(f"  {name:{width}}  {row['test-examples']:6}{''.join(cells)}")
     if any(not row["test-examples"] for row in rows):
         say("A site with no test examples of its own is judged on the whole test set.")
     if "outside-epsilon" in rows[-1]:

@@ -30,13 +30,13 @@ class _Watched(FLOA):
 
 
 def importance_settings(settings: Settings) -> Settings:
-    if settings.strategy != "fl-oa" or settings.strategy_options:
+    if settings.defence.strategy != "fl-oa" or settings.defence.strategy_options:
         raise InputError("the importance study is of strategy = 'fl-oa', without options")
     return settings
 
 
 def importance_study(settings: Settings) -> dict[str, Any]:
-    rule, last = _Watched(settings.kappa), settings.num_server_rounds
+    rule, last = _Watched(settings.defence.kappa), settings.run.num_server_rounds
     experiment = replace(assemble(settings), make_rule=lambda: rule)
     with tempfile.TemporaryDirectory() as scratch:
         engine = local_engine(experiment, store_for(experiment, Path(scratch)))
@@ -47,7 +47,9 @@ def importance_study(settings: Settings) -> dict[str, Any]:
     attacks = torch.tensor([experiment.threats.misbehaves(last, device) for device in devices])
     if not 0 < attacks.sum() < len(devices):
         raise RunError("the last round needs admitted updates of attackers and of honest devices")
-    return compare(torch.stack([rule.seen[d] for d in devices]).cpu(), attacks, settings.kappa)
+    return compare(
+        torch.stack([rule.seen[d] for d in devices]).cpu(), attacks, settings.defence.kappa
+    )
 
 
 def compare(updates: Tensor, attacks: Tensor, kappa: float) -> dict[str, Any]:

@@ -8,7 +8,8 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from floa_app.assembly.plugins import make_own_code_importable
-from floa_app.assembly.problem import load_task, problem_for
+from floa_app.assembly.problem import problem_for
+from floa_app.assembly.tasks import load_task
 from floa_app.cleansing.inspection import Inspection, inspect
 from floa_app.cleansing.search import KINDS
 from floa_app.cleansing.subject import Subject
@@ -64,8 +65,11 @@ def subject_of(folder: RunFolder, data: Path | None) -> tuple[Subject, list[str]
         )
     settings = folder.settings().changed(initial_model=str(file))
     if data is not None:
-        make_own_code_importable(settings.include)
-        task, device = load_task(settings) if settings.task else None, settings.accelerator
+        make_own_code_importable(settings.run.include)
+        task, device = (
+            load_task(settings),
+            settings.run.accelerator,
+        )
         problem = problem_for(settings, read_own_data(data, about), accelerator(device), task)
         network, examples = problem.network, problem.data.train
         rows = torch.arange(len(examples.targets))

@@ -28,7 +28,7 @@ from strategies.rules import RULES, STEPS
 from strategies.server_optimizers import OPTIMIZERS
 
 NAMING_AN_ALGORITHM = (
-    *("strategy", "trainer", "attack", "fault", "server_optimizer", "model", "task"),
+    *("strategy", "trainer", "attack", "fault", "server-optimizer", "model", "task"),
     *("cleanse", "private", "include"),
 )
 """The settings on which the hash depends."""
@@ -66,20 +66,26 @@ def algorithm_hash(settings: Settings, own_files: Iterable[Path]) -> str:
 
 def _parts(settings: Settings) -> Iterator[object]:
     """The classes and functions that the settings name. A bad name is reported elsewhere."""
-    *steps, rule_name = (part.strip() for part in settings.strategy.split("+"))
+    *steps, rule_name = settings.defence.steps_and_rule
     with suppress(InputError):
         yield (rule := find("strategy", rule_name, RULES))
         yield from (find("step", step, STEPS) for step in steps)
-        yield find("trainer", settings.trainer or getattr(rule, "trainer", "sgd"), TRAINERS)
-        yield from (find("attack", name, ATTACKS) for name in (settings.attack, settings.fault))
-        yield OPTIMIZERS[settings.server_optimizer]
+        yield find(
+            "trainer", settings.training.trainer or getattr(rule, "trainer", "sgd"), TRAINERS
+        )
+        yield from (
+            find("attack", name, ATTACKS)
+            for name in (settings.threat.attack, settings.threat.fault)
+        )
+        yield OPTIMIZERS[settings.training.server_optimizer]
         used = {
             Root: getattr(rule, "needs_root", False),
-            Cleansed: settings.cleanse,
-            adapted: is_pretrained(settings.model),
-            module_for: is_pretrained(settings.model),
-            PrivateAuditor: settings.private,
-            MODELS.get(settings.model): settings.model in MODELS and not settings.task,
+            Cleansed: settings.defence.cleanse,
+            adapted: is_pretrained(settings.training.model),
+            module_for: is_pretrained(settings.training.model),
+            PrivateAuditor: settings.defence.private,
+            MODELS.get(str(settings.training.model)): settings.training.model in MODELS
+            and not settings.training.task,
         }
         yield from filter(used.get, used)
 

@@ -42,9 +42,9 @@ def settings_at(plan: Plan, point: Point, chosen: Values | None = None) -> tuple
             raise InputError(f"{misplaced[0]} cannot differ between cells")
         given = _DEFAULTS | plan.settings | point.values | plan.overrides
         settings = validate(overlaid(given, chosen or {}))
-        if settings.engine != "local":
+        if settings.run.engine != "local":
             raise InputError("each cell of a sweep runs on the local engine; leave engine out")
-    if settings.attack_fraction or settings.attack_sites:
+    if settings.threat.attack_fraction or settings.threat.attack_sites:
         return point.labels, settings
     labels = point.labels
     if "attack" in labels and "attack-fraction" in labels:
@@ -84,7 +84,7 @@ def reported_cells(plan: Plan, keys: Keys, choices: Mapping[str, Values]) -> lis
 
 
 def _options_at(plan: Plan, point: Point) -> list[str]:
-    return plan.options.get(settings_at(plan, point)[1].attack, [""])
+    return plan.options.get(str(settings_at(plan, point)[1].threat.attack), [""])
 
 
 def distinct(cells: Iterable[Cell]) -> list[Cell]:

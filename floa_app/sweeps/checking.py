@@ -10,14 +10,15 @@ from floa_app.assembly.plugins import make_own_code_importable
 from floa_app.assembly.privacy import require_own_root
 from floa_app.assembly.problem import Problem, check_names, load_problem
 from floa_app.assembly.warnings import warnings_about
-from floa_app.settings.model import Settings, Trait, names_of
+from floa_app.settings.fields import Trait
+from floa_app.settings.model import Settings, keys_of
 from floa_app.simulation.detectors import needs_detector
 from floa_app.support.errors import InputError
 from floa_app.sweeps.cells import Cell
 from floa_app.sweeps.studies import adapted
 
 _SHOWN = 10
-_OF_A_PROBLEM = names_of(Trait.PROBLEM)
+_OF_A_PROBLEM = keys_of(Trait.PROBLEM)
 
 
 def check_cells(cells: Sequence[Cell], study: str, with_data: bool) -> list[str]:
@@ -48,13 +49,13 @@ def _check_each(cells: Sequence[Cell], check: Callable[[Settings], None]) -> Non
 
 
 def _check_settings(settings: Settings) -> None:
-    make_own_code_importable(settings.include)
+    make_own_code_importable(settings.run.include)
     check_names(settings)
     check_before_data(settings)
 
 
 def _problem_key(settings: Settings) -> str:
-    return json.dumps(settings.model_dump(include=_OF_A_PROBLEM))
+    return json.dumps(settings.as_config(_OF_A_PROBLEM))
 
 
 class _Loader:

@@ -6,13 +6,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from floa_app.settings.checking import canonical_key
 from floa_app.settings.lists import options_text
-from floa_app.settings.model import Settings, canonical_key
+from floa_app.settings.model import FIELDS
 from floa_app.settings.reading import with_canonical_keys
 from floa_app.support.errors import InputError, unknown
 
 LARGEST_GRID = 100_000
-SETTING_NAMES = frozenset(str(field.alias) for field in Settings.model_fields.values())
+SETTING_NAMES = frozenset(FIELDS)
 
 Values = dict[str, Any]
 Labels = dict[str, str]

@@ -13,18 +13,18 @@ from floa_app.assembly.plugins import (
     included_paths,
     make_own_code_importable,
     own_modules,
-    own_objects,
 )
 from floa_app.data.folders import walk
 from floa_app.data.site_files import kind_of
 from floa_app.pretrained.opening import is_pretrained
-from floa_app.settings.benchmarks import canonical_name
-from floa_app.settings.model import Settings, Trait, names_of
+from floa_app.settings.fields import Trait
+from floa_app.settings.given import Given
+from floa_app.settings.model import Settings, keys_of
 from floa_app.support.errors import blame
 from floa_app.sweeps.algorithms import NAMING_AN_ALGORITHM, algorithm_hash
 
 _OURS = {"floa_app", "strategies", "attacks"}
-NO_PART_OF_A_RESULT = names_of(Trait.NO_PART_OF_A_RESULT)
+NO_PART_OF_A_RESULT = keys_of(Trait.NO_PART_OF_A_RESULT)
 
 
 @dataclass
@@ -37,41 +37,41 @@ class Keys:
 
     def of(self, settings: Settings, study: str) -> str:
         # Leaving out defaults keeps a key the same when a later release adds a setting.
-        chosen = settings.model_dump(exclude=NO_PART_OF_A_RESULT, exclude_defaults=True)
-        files = [
-            self._digest(path, settings) for path in (*self.code(settings), *_inputs(settings))
-        ]
-        files += [own.digest() for own in own_objects(settings)]
+        unusual = settings.unusual().items()
+        chosen = {k.replace("-", "_"): own for k, own in unusual if k not in NO_PART_OF_A_RESULT}
+        files = [self._digest(own, settings) for own in (*self.code(settings), *_inputs(settings))]
+        files += [own.identity[0] for own in _objects(settings)]
         text = json.dumps([study, chosen, files], sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
     def algorithm(self, settings: Settings) -> str:
         """The hash of this package's part in the cell's algorithm."""
-        wanted = tuple(getattr(settings, name) for name in NAMING_AN_ALGORITHM)
+        wanted = tuple(settings.as_config(NAMING_AN_ALGORITHM).values())
         if wanted not in self._algorithms:
             self._algorithms[wanted] = algorithm_hash(settings, self.code(settings))
         return self._algorithms[wanted]
 
     def code(self, settings: Settings) -> list[Path]:
         """The modules that the settings name, and those of the user's own that they import."""
-        wanted = settings.include, *own_modules(settings), *_used_by_objects(settings)
+        wanted = settings.run.include, *own_modules(settings), *_used_by_objects(settings)
         if wanted not in self._code:
             self._code[wanted] = _code(settings)
         return self._code[wanted]
 
     def _digest(self, path: Path, settings: Settings) -> str:
         if path not in self._digests:
-            self._digests[path] = _digest(path, str(path) == settings.sites)
+            self._digests[path] = _digest(path, str(path) == settings.as_config()["sites"])
         return self._digests[path]
 
 
 def _inputs(settings: Settings) -> list[Path]:
-    dataset = "" if settings.task or canonical_name(settings.dataset) else settings.dataset
-    names = [dataset, settings.test_dataset, settings.initial_model, settings.detector]
-    names += [settings.sites, settings.root_dataset]
-    paths = [Path(name) for name in names if name and Path(name).exists()]
-    if is_pretrained(settings.model):  # whose files are read whole, if it is a folder
-        paths += sorted(filter(Path.is_file, Path(settings.model.partition(":")[2]).glob("*")))
+    config = settings.as_config() | ({"dataset": ""} if settings.data.benchmark else {})
+    keys = "dataset", "test-dataset", "initial-model", "detector", "sites", "root-dataset"
+    paths = [path for key in keys if config[key] and (path := Path(str(config[key]))).exists()]
+    if is_pretrained(
+        model := str(config["model"])
+    ):  # whose files are read whole, if it is a folder
+        paths += sorted(filter(Path.is_file, Path(model.partition(":")[2]).glob("*")))
     return [p / "model.safetensors" if (p / "run.json").exists() else p for p in paths]
 
 
@@ -88,8 +88,8 @@ def _digest(path: Path, of_sites: bool = False) -> str:
 
 
 def _code(settings: Settings) -> list[Path]:
-    make_own_code_importable(settings.include)
-    folders = [*map(import_root, included_paths(settings.include)), Path.cwd()]
+    make_own_code_importable(settings.run.include)
+    folders = [*map(import_root, included_paths(settings.run.include)), Path.cwd()]
     named = set(own_modules(settings)) - _OURS
     found: dict[str, list[Path]] = {}
     waiting = [*sorted(named), *_used_by_objects(settings)]
@@ -102,8 +102,13 @@ def _code(settings: Settings) -> list[Path]:
     return [file for name in sorted(found) for file in found[name]]
 
 
+def _objects(settings: Settings) -> list[Given]:
+    """Those from Python, but for data that has a copy in a file."""
+    return [own for own in settings.values().values() if isinstance(own, Given) and not own.copy]
+
+
 def _used_by_objects(settings: Settings) -> list[str]:
-    return sorted({name for own in own_objects(settings) for name in own.modules()})
+    return sorted({name for own in _objects(settings) for name in own.identity[1]})
 
 
 def _place(name: str) -> Path | None:

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from floa_app.settings.model import canonical_key
 from floa_app.support.errors import InputError
 from floa_app.sweeps.cells import Cell, settings_at
 from floa_app.sweeps.grid import Labels, Point, label_of, points
@@ -67,11 +66,11 @@ class Comparison:
     def _differences(self, plan: Plan, cells: Sequence[Cell]) -> list[str]:
         found: dict[str, tuple[dict[str, None], dict[str, None]]] = {}
         for cell in cells:
-            theirs = settings_at(self.full, self._nearest(cell.labels))[1]
-            for key, value in cell.settings.model_dump(exclude=_NOT_COMPARED).items():
-                if value != getattr(theirs, key):
-                    here, there = found.setdefault(canonical_key(key), ({}, {}))
-                    here[label_of(value)] = there[label_of(getattr(theirs, key))] = None
+            theirs = settings_at(self.full, self._nearest(cell.labels))[1].as_config()
+            for key, value in cell.settings.as_config().items():
+                if value != theirs[key] and key not in _NOT_COMPARED:
+                    here, there = found.setdefault(key, ({}, {}))
+                    here[label_of(value)] = there[label_of(theirs[key])] = None
         lines = [
             f"{key} is {', '.join(here)} here, and {', '.join(there)} at the paper's scale."
             for key, (here, there) in found.items()

@@ -7,7 +7,9 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict
 
-from floa_app.settings.model import Settings, Trait, canonical_key, keys_of, validate_as
+from floa_app.settings.checking import canonical_key, validate_as
+from floa_app.settings.fields import Trait
+from floa_app.settings.model import Settings, keys_of
 from floa_app.settings.reading import parse_assignments, read_toml, with_canonical_keys
 from floa_app.support.errors import InputError, blame, unknown
 from floa_app.sweeps.attack_options import OPTIONS, read_options
@@ -193,7 +195,7 @@ def _check(plan: Plan, axes: Grid) -> None:
     if plan.options and OPTIONS in axes:
         raise InputError(f"[worst] makes an axis named {OPTIONS}; give the grid's another name")
     attacks = {own.get("attack") for axis in axes.values() for own in axis.values()}
-    attacks.add(plan.settings.get("attack", Settings().attack))
+    attacks.add(plan.settings.get("attack", Settings().threat.attack))
     if strangers := sorted(plan.options.keys() - attacks):
         raise unknown("attack in [worst]", strangers[0], [str(name) for name in attacks if name])
     if plan.tuning and plan.study != "run":

@@ -73,7 +73,7 @@ class Pool:
 @contextmanager
 def pool_for(settings: Settings, share: Share, shared: Sequence[Path]) -> Iterator[Pool]:
     """`shared` are the paths that each of a cluster's machines has to see."""
-    if not settings.ray_address:
+    if not settings.run.ray_address:
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # loopback only
     import ray
 
@@ -81,17 +81,17 @@ def pool_for(settings: Settings, share: Share, shared: Sequence[Path]) -> Iterat
     warnings.filterwarnings("ignore", ".*accelerator visible devices", FutureWarning)
     with quiet_environment() as quiet:
         with patch.dict(os.environ, quiet):  # which Ray's processes inherit as they start
-            _start_ray(settings.ray_address)
+            _start_ray(settings.run.ray_address)
         try:
             for path in shared:
                 require_shared(path)
-            share = share.on(machines(), settings.accelerator)
+            share = share.on(machines(), settings.run.accelerator)
             yield Pool(share, share.slots(machines()))
         finally:
             ray.shutdown()
 
 
-def _start_ray(address: str) -> None:
+def _start_ray(address: str | None) -> None:
     import ray
 
     if address:

@@ -60,7 +60,7 @@ class Sweep:
 
     @cached_property
     def folder(self) -> SweepFolder:
-        path = Path(self._common.output_dir or f"runs/{self.plan.name}")
+        path = Path(self._common.run.output_dir or f"runs/{self.plan.name}")
         return SweepFolder(path.absolute())
 
     @cached_property
@@ -187,7 +187,7 @@ class Sweep:
                 {
                     "labels": cell.labels,
                     "key": cell.key if cell.key in chosen else None,
-                    "settings": cell.settings.model_dump(by_alias=True, exclude_defaults=True),
+                    "settings": cell.settings.unusual(),
                     "paper": comparison.figure(cell.labels) if comparison else None,
                 }
                 for cell in cells

@@ -47,7 +47,7 @@ def run_job(job: CellJob) -> None:
         if job.folder.has_result(key):
             return
         (folder.path / "summary.json").unlink(missing_ok=True)
-        if not (job.study == "run" and settings.checkpoint_every and folder.exists()):
+        if not (job.study == "run" and settings.run.checkpoint_every and folder.exists()):
             shutil.rmtree(folder.path, ignore_errors=True)
         try:
             if Keys().of(settings, job.study) != key:

@@ -62,9 +62,9 @@ class Evaluator:
         measured: dict[str, Any] = {"loss": float(self.recipe.mean_loss(outputs, targets))}
         if self.num_classes:
             measured |= class_scores(outputs, targets, self.num_classes, self.positive)
-        elif self.objective:
+        elif self.objective in BY_OBJECTIVE:
             measured |= BY_OBJECTIVE[self.objective](outputs, targets)
-        else:
+        elif not self.objective:
             measured["r2"] = r_squared(outputs, targets)
         if self.metrics is not None:
             measured |= {

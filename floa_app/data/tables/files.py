@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 
 from floa_app.data.tables.headers import Header, tidy
+from floa_app.settings.given import Given, Source
 from floa_app.support.errors import InputError, blame
 from floa_app.support.memory import require_memory
 
@@ -31,7 +32,7 @@ _BYTES_A_CELL = 20  # beside its text, until it is an input
 
 @dataclass(frozen=True)
 class Sheet:
-    path: Path
+    path: Source
     frame: pd.DataFrame
     delimiter: str = ""
     titles: Mapping[str, str] = field(default_factory=dict)
@@ -41,12 +42,15 @@ class Sheet:
         return replace(self, frame=frame)
 
 
-def read_table(path: Path, header: Header, columns: Sequence[str] = ()) -> Sheet:
+def read_table(path: Source, header: Header, columns: Sequence[str] = ()) -> Sheet:
     """A file without a header needs `columns`."""
     with blame(str(path)):
-        _require_small(path.stat().st_size)
         delimiter = ""
-        if path.suffix.lower() == ".parquet":
+        _require_small(path.stat().st_size if isinstance(path, Path) else 0)
+        if isinstance(path, Given):
+            _require_small(cells=path.value.size)
+            frame = path.value.set_axis(range(1, len(path.value) + 1))
+        elif path.suffix.lower() == ".parquet":
             frame = _read_parquet(path)
         elif path.suffix.lower() == ".xlsx":
             frame = _read_workbook(path, header)

@@ -30,7 +30,7 @@ class Fitter:
         encoding = TableEncoding(
             features=self._features(rows, names),
             targets=[self._target(name, rows) for name in self.labels],
-            not_missing=names_in(self.settings.not_missing) or None,
+            not_missing=names_in(self.settings.data.not_missing) or None,
         )
         if len(encoding.classes) == 1:
             raise InputError(
@@ -41,7 +41,7 @@ class Fitter:
     @cached_property
     def candidates(self) -> list[str]:
         """The columns that no setting gives another part. Sorted, so that their order is moot."""
-        own = self.settings
+        own = self.settings.data
         settings = own.ignore_columns, own.site_column, own.group_column, own.text_column
         taken = {name for setting in settings for name in self.stack.columns_in(setting)}
         return sorted(set(self.stack.columns) - {*self.labels, *taken})
@@ -55,18 +55,18 @@ class Fitter:
         return self.stack.categories(name, bool(self._equal_codes(name)))
 
     def _features(self, rows: np.ndarray, names: Sequence[str]) -> list[Column]:
-        if texts := self.stack.columns_in(self.settings.text_column):
+        if texts := self.stack.columns_in(self.settings.data.text_column):
             if len(texts) > 1:
                 raise InputError("text-column takes one column")
             return [Column(name=texts[0], title=self.stack.title(texts[0]), text=True)]
-        categorical = set(self.stack.columns_in(self.settings.categorical_columns))
+        categorical = set(self.stack.columns_in(self.settings.data.categorical_columns))
         return [
             self._categories(name, rows) if name in categorical else self._feature(name, rows)
             for name in names
         ]
 
     def _has_classes(self) -> bool:
-        objective, name = self.settings.objective, self.labels[0]
+        objective, name = self.settings.data.objective, self.labels[0]
         if objective == "classification" and len(self.labels) > 1:
             raise InputError("a classification takes one label column")
         if objective != "auto" or len(self.labels) > 1:
@@ -96,7 +96,7 @@ class Fitter:
             )
 
     def _target(self, name: str, rows: np.ndarray) -> Column:
-        if self.settings.objective == "next-word":
+        if self.settings.data.objective == "next-word":
             return self._numbers(Column(name=name, text=True), rows)
         if self.classes is None:
             return self._numbers(Column(name=name, unit=self._unit(name)), rows)
@@ -138,7 +138,9 @@ class Fitter:
     def _dates(self, name: str, rows: np.ndarray) -> Column:
         column = self._numbers(Column(name=name, cycles=[]), rows)
         orders = {dates.order_shown(part.text(name)) for part in self.stack.parts} - {""}
-        column.date_order = orders.pop() if len(orders) == 1 else self.settings.date_order or None
+        column.date_order = (
+            orders.pop() if len(orders) == 1 else self.settings.data.date_order or None
+        )
         days = pd.Series(self.stack.joined(column.values)[rows]).dropna()
         # A cycle that the data does not go round would only repeat the date itself.
         column.cycles = [

@@ -38,7 +38,7 @@ def _fitted(sources: Sources) -> Data:
     stack = sources.stack()
     fitter = Fitter(stack, sources.labels, sources.settings)
     screened = _screened(sources, fitter, fitter.classes)
-    stack.warnings += [] if sources.settings.text_column else screened.notes()
+    stack.warnings += [] if sources.settings.data.text_column else screened.notes()
     division = sources.divide(stack, fitter.classes, groups_in(stack, screened.groups))
     left_out = screened.left_out
     encoding = fitter.fit(division.kept, [own for own in fitter.candidates if own not in left_out])
@@ -55,8 +55,8 @@ def _screened(sources: Sources, fitter: Fitter, classes: np.ndarray | None) -> S
     """A benchmark keeps all of its columns, as its published results did."""
     settings, stack = sources.settings, fitter.stack
     if not settings.has_own_data:
-        return Screened(stack.columns_in(settings.group_column))
-    next_word = settings.objective == "next-word"
+        return Screened(stack.columns_in(settings.data.group_column))
+    next_word = settings.data.objective == "next-word"
     outcomes = None if next_word else outcomes_of(stack, sources.labels[0], classes)
     return Screening(stack, settings, outcomes, sources.sites_of(stack)).of(fitter.candidates)
 
@@ -71,7 +71,9 @@ def _encoded(sources: Sources, stack: Stack, encoding: TableEncoding, division: 
         tested = Stack([cells := sources.cells(sources.test, stack.warnings, encoding)])
         train, held = every, encoding.examples(cells)
         if sites:
-            sites = site_tables.with_tested(sites, cells, stack.columns_in(settings.site_column))
+            sites = site_tables.with_tested(
+                sites, cells, stack.columns_in(settings.data.site_column)
+            )
     if encoding.groups and {*encoding.groups} <= {*tested.columns}:
         stack.warnings += _on_groups(stack, tested, encoding.groups, division)
     return Data(
@@ -81,7 +83,7 @@ def _encoded(sources: Sources, stack: Stack, encoding: TableEncoding, division: 
         encoding.model_dump(exclude_none=True),
         sites,
         warnings=tuple(stack.warnings),
-        objective="next-word" if settings.objective == "next-word" else "",
+        objective="next-word" if settings.data.objective == "next-word" else "",
         row_groups=None if division.groups is None else division.groups[division.kept],
     )
 

@@ -6,7 +6,6 @@ That is a run that never finished, and a detector. The rules of those releases l
 import json
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import safetensors
@@ -20,9 +19,8 @@ from floa_app.data.tables.encoding import TableEncoding
 from floa_app.data.tables.fitting import Fitter
 from floa_app.data.tables.loading import table_data
 from floa_app.data.tables.sources import Sources
-from floa_app.settings.benchmarks import canonical_name
 from floa_app.settings.model import Settings
-from floa_app.settings.options import parse_options
+from floa_app.settings.specs import DefenceSpec
 from floa_app.support.errors import InputError
 
 
@@ -63,7 +61,7 @@ def released_schema(settings: Settings, table_version: int, saved: Schema | None
         keeps_totals = is_first and how.get("kind") == "table"
         return {**saved, "preprocessing": {**how, "keeps_totals": True}} if keeps_totals else saved
     settings = settings.changed(initial_model="")
-    files = SiteFiles.find(Path(settings.sites)) if settings.sites else None
+    files = SiteFiles.find(settings.data.sites) if settings.data.sites else None
     if not _is_own_table(settings, files):
         return load_data(settings).description()
     sources = Sources.read(settings, files)
@@ -87,8 +85,8 @@ def fitting_detector(data: Data, settings: Settings) -> Data:
     A detector knows the shapes of its model and nothing else. No reading is taken that would bring
     back a column or a rare category's name that today's leaves out.
     """
-    width = _width_in_detector(settings)
-    if width in (None, data.sample(1)[0].shape[-1]) or settings.initial_model:
+    width = _width_in_detector(settings.defence)
+    if width in (None, data.sample(1)[0].shape[-1]) or settings.training.initial_model:
         return data
     for version in (2, 1):
         with suppress(InputError):
@@ -98,10 +96,9 @@ def fitting_detector(data: Data, settings: Settings) -> Data:
     return data
 
 
-def _width_in_detector(settings: Settings) -> int | None:
+def _width_in_detector(spec: DefenceSpec) -> int | None:
     """How many inputs the first layer of the detector's model takes, if there is one."""
-    path = settings.detector or parse_options(settings.strategy_options).get("detector")
-    if not path:
+    if not (path := spec.detector_file):
         return None
     # The rule itself says what is wrong with a file that it cannot use.
     with (
@@ -121,5 +118,5 @@ def _withholds(data: Data, schema: Schema) -> bool:
 def _is_own_table(settings: Settings, files: SiteFiles | None) -> bool:
     if files:
         return files.kind == "a table"
-    dataset = settings.dataset
-    return is_table(dataset) and not canonical_name(dataset) and kind_of(Path(dataset)) == "a table"
+    spec = settings.data
+    return is_table(spec) and not spec.benchmark and kind_of(spec.source) == "a table"

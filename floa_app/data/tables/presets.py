@@ -13,6 +13,7 @@ from floa_app.data.tables.files import read_table
 from floa_app.data.tables.headers import Header
 from floa_app.data.tables.loading import table_data
 from floa_app.data.tables.sources import Sources
+from floa_app.settings.given import Source
 from floa_app.settings.model import Settings
 from floa_app.support.errors import InputError, blame
 
@@ -35,12 +36,12 @@ def _need(folder: Path, *names: str) -> Path:
 
 def _tables(
     train: Path,
-    test: Path | None,
+    test: Source | None,
     labels: Sequence[str],
     settings: Settings,
     columns: Sequence[str] = (),
 ) -> Sources:
-    test = Path(settings.test_dataset) if settings.test_dataset else test
+    test = settings.data.test_dataset or test
     tested = read_table(test, Header(labels), columns) if test else None
     return Sources([read_table(train, Header(labels), columns)], tested, labels, settings)
 
@@ -117,6 +118,6 @@ _PRESETS: dict[str, Callable[[Path, Settings], Data | Sources]] = {
 }
 
 
-def load_preset(name: str, settings: Settings, stored: Schema | None) -> Data:
-    found = _PRESETS[name](Path(settings.data_dir), settings)
+def load_preset(name: str, folder: Path, settings: Settings, stored: Schema | None) -> Data:
+    found = _PRESETS[name](folder, settings)
     return table_data(found, stored) if isinstance(found, Sources) else found

@@ -64,7 +64,7 @@ class Screening:
         # taken for ids by its values alone, and none once the people are known.
         guessed = [name for name in self._whole if Evidence.NONE < found[name] <= Evidence.LABEL]
         people = {name: evidence for name, evidence in people.items() if name not in guessed}
-        named = self.stack.columns_in(self.settings.group_column)
+        named = self.stack.columns_in(self.settings.data.group_column)
         if not named and max(people.values(), default=Evidence.NONE) < Evidence.LABEL:
             guessed = [name for name in guessed if not self._is_the_site([name])]
             ranked = sorted(guessed, key=lambda name: (found[name], self._distinct(name)))
@@ -76,12 +76,14 @@ class Screening:
 
     @cached_property
     def _asked(self) -> set[str]:
-        kept = set(self.stack.columns_in(self.settings.keep_columns))
+        kept = set(self.stack.columns_in(self.settings.data.keep_columns))
         for setting in ("group_column", "site_column", "ignore_columns"):
-            if both := kept.intersection(self.stack.columns_in(getattr(self.settings, setting))):
+            if both := kept.intersection(
+                self.stack.columns_in(getattr(self.settings.data, setting))
+            ):
                 other = setting.replace("_", "-")
                 raise InputError(f"{listed(sorted(both))} is in both keep-columns and {other}")
-        return kept.union(self.stack.columns_in(self.settings.categorical_columns))
+        return kept.union(self.stack.columns_in(self.settings.data.categorical_columns))
 
     def _evidence(self, name: str) -> Evidence:
         census, title = self.stack.census(name), self._title(name)

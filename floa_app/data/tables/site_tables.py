@@ -13,7 +13,7 @@ from floa_app.data.sites import NO_SITE, Division, Sites, divide
 from floa_app.data.tables.cells import Cells
 from floa_app.data.tables.files import Sheet
 from floa_app.data.tables.stack import Stack
-from floa_app.settings.model import Settings
+from floa_app.settings.specs import DataSpec
 from floa_app.support.errors import InputError
 
 
@@ -39,7 +39,7 @@ def divide_by(
     stack: Stack,
     columns: Sequence[str],
     classes: np.ndarray | None,
-    settings: Settings,
+    spec: DataSpec,
     has_test: bool,
     groups: np.ndarray | None,
 ) -> Division:
@@ -52,7 +52,7 @@ def divide_by(
     spellings = stack.spellings(columns[0], found)
     keys = sorted(spellings, key=in_natural_order)
     names, owners = [spellings[key] for key in keys], pd.Index(keys).get_indexer(found)
-    tested = tested_rows(names, owners, settings.test_sites, np.zeros(len(owners), bool), has_test)
+    tested = tested_rows(names, owners, spec.test_sites, np.zeros(len(owners), bool), has_test)
     return divide(names, owners, classes, tested, groups)
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -34,10 +33,10 @@ class Sources:
     @classmethod
     def read(cls, settings: Settings, files: SiteFiles | None = None) -> "Sources":
         """`files` take the place of `dataset`."""
-        next_word = settings.objective == "next-word"
-        label = settings.text_column if next_word else settings.label
+        next_word = settings.data.objective == "next-word"
+        label = settings.data.text_column if next_word else settings.data.label
         header = replace(Header.with_label(possible_names(label)), fewest=1 if next_word else 2)
-        paths = [part.path for part in files.parts] if files else [Path(settings.dataset)]
+        paths = [part.path for part in files.parts] if files else [settings.data.source]
         tables = [read_table(path, header) for path in paths]
         labels = _label_columns(tables[0], label)
         for table in tables:
@@ -45,21 +44,21 @@ class Sources:
                 with blame(str(table.path)):
                     raise missing_label(absent, table.frame.columns)
         test = (
-            read_table(Path(settings.test_dataset), replace(header, names=labels))
-            if settings.test_dataset
+            read_table(settings.data.test_dataset, replace(header, names=labels))
+            if settings.data.test_dataset
             else None
         )
         return cls(tables, test, labels, settings, files)
 
     @property
     def not_missing(self) -> list[str]:
-        return names_in(self.settings.not_missing)
+        return names_in(self.settings.data.not_missing)
 
     def stack(self, encoding: TableEncoding | None = None) -> Stack:
         """The rows of `tables`, each with a label, as that encoding or the settings read them."""
-        objective = self.settings.objective
+        objective = self.settings.data.objective
         tables, warnings = site_tables.with_common_columns(
-            self.tables, self.settings.ignore_columns
+            self.tables, self.settings.data.ignore_columns
         )
         stack = Stack([self.cells(table, warnings, encoding) for table in tables], warnings)
         for cells in stack.parts:
@@ -68,7 +67,7 @@ class Sources:
         return stack
 
     def cells(self, table: Sheet, warnings: list[str], encoding: TableEncoding | None) -> Cells:
-        own = self.settings
+        own = self.settings.data
         words = (encoding.not_missing or ()) if encoding else self.not_missing
         cells = Cells(table, Conventions(own.decimal, own.date_order, words))
         if not (encoding and encoding.keeps_totals):
@@ -80,7 +79,7 @@ class Sources:
         """A number for each row's site, if the data has sites."""
         if self.files:
             return self.files.owners([len(part) for part in stack.parts])
-        column = stack.columns_in(self.settings.site_column)
+        column = stack.columns_in(self.settings.data.site_column)
         return pd.factorize(stack.categories(column[0], as_written=True))[0] if column else None
 
     def divide(
@@ -92,8 +91,8 @@ class Sources:
             return self.files.divide(
                 [len(part) for part in stack.parts], codes, self.settings, groups
             )
-        if column := stack.columns_in(self.settings.site_column):
-            return site_tables.divide_by(stack, column, codes, self.settings, has_test, groups)
+        if column := stack.columns_in(self.settings.data.site_column):
+            return site_tables.divide_by(stack, column, codes, self.settings.data, has_test, groups)
         if has_test:
             return Division(np.arange(len(stack)), np.arange(0), groups=groups)
         if groups is None:

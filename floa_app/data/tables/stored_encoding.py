@@ -26,7 +26,10 @@ _FARTHEST = 5.0  # the root mean square of a standardised column, which was 1 wh
 
 def given(sources: Sources, stored: Schema | None) -> TableEncoding | None:
     """The preprocessing in `stored`, or else in the initial model, if that has a table's."""
-    settings, description = sources.settings, stored or initial_description(sources.settings)
+    settings, description = (
+        sources.settings,
+        stored or initial_description(sources.settings.training),
+    )
     if not description or description["preprocessing"].get("kind") != "table":
         if stored:
             raise InputError("it is a table, and the run began on data of another kind")
@@ -37,10 +40,12 @@ def given(sources: Sources, stored: Schema | None) -> TableEncoding | None:
             f"the label is {listed(sources.labels)}, and {_owner(settings)} has {listed(labels)}"
         )
     objective = "classification" if encoding.classes else "regression"
-    if settings.objective not in ("auto", "next-word", objective):
-        raise InputError(f"objective is {settings.objective}, and {_owner(settings)} a {objective}")
+    if settings.data.objective not in ("auto", "next-word", objective):
+        raise InputError(
+            f"objective is {settings.data.objective}, and {_owner(settings)} a {objective}"
+        )
     inputs = {own.name for own in encoding.features}
-    if ignored := inputs.intersection(names_in(settings.ignore_columns, inputs)):
+    if ignored := inputs.intersection(names_in(settings.data.ignore_columns, inputs)):
         raise InputError(f"{_owner(settings)} needs {listed(sorted(ignored))} of ignore-columns")
     return encoding if stored else encoding.model_copy(update={"keeps_totals": None})
 
@@ -53,7 +58,7 @@ def classes_in(stack: Stack, encoding: TableEncoding, settings: Settings) -> np.
     found = stack.categories(label.name, bool(label.as_written))
     present = dict.fromkeys(found)
     new, gone = [own for own in present if own not in encoding.classes], _gone(label, present)
-    if new or (gone and not settings.initial_model):
+    if new or (gone and not settings.training.initial_model):
         spellings = stack.spellings(label.name, found)
         changes = _changes([spellings[own] for own in new], gone)
         raise InputError(
@@ -74,7 +79,7 @@ def check_inputs(
     for column in encoding.features:
         if column.categories is not None:
             _check_categories(stack, column, division, settings)
-        elif not column.text and not settings.initial_model:
+        elif not column.text and not settings.training.initial_model:
             values = stack.joined(column.values)[division.kept]
             distances = np.abs(values[~np.isnan(values)] - column.mean) / column.std
             if (distances**2).sum() > _FARTHEST**2 * len(distances):
@@ -88,12 +93,12 @@ def _check_categories(stack: Stack, column: Column, division: Division, settings
     counts = Counter(stack.categories(column.name, bool(column.as_written))[division.kept])
     known, gone = set(column.categories or ()), _gone(column, counts)
     new = sorted(Pruning(stack, division.kept, division.groups).common_categories(column) - known)
-    if len(gone) == len(known) or (gone and new and not settings.initial_model):
+    if len(gone) == len(known) or (gone and new and not settings.training.initial_model):
         raise InputError(
             f"the categories of {column.name!r} are not those of {_owner(settings)}: "
             f"{_changes(new, gone)}"
         )
-    if new and settings.initial_model:
+    if new and settings.training.initial_model:
         stack.warnings.append(
             f"In the column {column.name!r}, {sum(counts[own] for own in new):,} rows have "
             "categories for which the initial model has no input, so they count as unknown."
@@ -111,4 +116,4 @@ def _changes(new: list[str], gone: list[str]) -> str:
 
 
 def _owner(settings: Settings) -> str:
-    return "the initial model" if settings.initial_model else "the stored run"
+    return "the initial model" if settings.training.initial_model else "the stored run"

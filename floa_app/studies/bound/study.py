@@ -31,11 +31,12 @@ _POINTS = 7
 
 def theorem_settings(settings: Settings) -> Settings:
     """The theorem is about plain averaging of plain SGD, with every device in every round."""
-    if settings.local_epochs:
+    if settings.training.local_epochs:
         raise InputError("the bound counts steps: set local-steps, not local-epochs")
-    if "attack" not in settings.model_fields_set:
+    if "attack" not in settings.given:
         settings = settings.changed(
-            attack="none", fault=settings.fault.replace("none", "unreliable-1")
+            attack="none",
+            fault="unreliable-1" if settings.threat.fault == "none" else settings.threat.fault,
         )
     return settings.changed(
         strategy="fedavg",
@@ -50,17 +51,25 @@ def theorem_settings(settings: Settings) -> Settings:
 
 def study(settings: Settings, say: Callable[[str], None]) -> dict[str, Any]:
     settings = theorem_settings(settings)
-    folder, experiment = RunFolder.planned(settings.output_dir, "bound"), assemble(settings)
+    folder, experiment = RunFolder.planned(settings.run.output_dir, "bound"), assemble(settings)
     settings = counted(settings, experiment.data)
     faults = _faults(experiment)
-    total = settings.num_server_rounds * settings.local_steps
+    total = settings.run.num_server_rounds * settings.training.local_steps
 
     objective, clean = Objective(experiment), replace(experiment, threats=Threats(()))
     found = estimate(
         objective,
-        list(_path(clean, settings.local_steps, min(_CLEAN_ROUNDS, settings.num_server_rounds))),
+        list(
+            _path(
+                clean,
+                settings.training.local_steps,
+                min(_CLEAN_ROUNDS, settings.run.num_server_rounds),
+            )
+        ),
     )
-    theorem = Theorem(found.constants, settings.learning_rate, total, settings.num_devices, *faults)
+    theorem = Theorem(
+        found.constants, settings.training.learning_rate, total, settings.run.num_devices, *faults
+    )
     say(
         "Estimated: "
         + ", ".join(f"{name} {value:.3g}" for name, value in asdict(found.constants).items())
