@@ -15,17 +15,20 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
-from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from torch import Tensor
 
 import floa_app
 from benchmarks.kernels import COUNT, SIZE
 from benchmarks.timing import compare, seconds
+from floa_app.parties.secrecy import Simulated
 from floa_app.simulation.adversary import Adversary
-from strategies.private.auditor import STRETCH, PrivateAuditor
-from strategies.private.judge import PrivateJudge
+from floa_app.training.state import MemoryStore
+from strategies.audit.auditor import Auditor
+from strategies.audit.judge import Judge
+from strategies.private.auditor import STRETCH
 from strategies.private.keystream import repeatable_seed
 from strategies.private.measuring import SKETCHES, measure
+from strategies.private.protocol import Private
 from strategies.private.sealing import Occasion
 from strategies.private.shares import LENGTH, Masker, rounded, unmasked
 from strategies.protocol.global_model import GlobalModel
@@ -36,6 +39,7 @@ from strategies.rules.base import References
 
 YARDSTICK = Path(__file__).parent / "sweeps/yardstick.toml"
 CLASSES = 10
+PROTOCOL = Private(Simulated(seed=0))
 
 
 @dataclass
@@ -43,10 +47,10 @@ class Parties:
     """Devices that have masked their updates, and an auditor that has trained."""
 
     rule: str
-    key: X25519PrivateKey
     shares: Mapping[int, Packet]
     classes: Tensor
     auditing: list[float] = field(default_factory=list)
+    memory: MemoryStore = field(default_factory=MemoryStore)
 
     def update(self) -> Tensor:
         return self.classes[0]
@@ -68,13 +72,13 @@ class Parties:
 
     def audit(self, request: Packet) -> Mapping[str, Reply]:
         started = time.perf_counter()
-        reply = PrivateAuditor(self.key, None).answer(request, build(self.rule), lambda *_: self)
+        reply = PROTOCOL.answer(Auditor(build(self.rule), lambda *_: self, self.memory), request)
         self.auditing.append(time.perf_counter() - started)
         return {"auditor": reply}
 
 
 def cost(_: str) -> None:
-    key, model = X25519PrivateKey.generate(), GlobalModel.of({"w": torch.zeros(SIZE)})
+    key, model = PROTOCOL.keys, GlobalModel.of({"w": torch.zeros(SIZE)})
     classes = torch.randn(CLASSES, SIZE)
     updates = torch.rand(COUNT, CLASSES) @ classes + torch.randn(COUNT, SIZE)
     mask = partial(Masker(key.public_key()).mask, occasion=Occasion("", 1, model))
@@ -82,8 +86,8 @@ def cost(_: str) -> None:
     mean = seconds(partial(torch.matmul, torch.rand(COUNT), updates))
     compare("a weighted mean", mean, "masking one", seconds(lambda: mask(updates[0], device=0)))
     for rule in ("fedavg", "fltrust", "fl-oa-cone"):
-        parties = Parties(rule, key, shares, classes)
-        play = partial(play_round, Server(PrivateJudge(build(rule))), parties, 1, model)
+        parties = Parties(rule, shares, classes)
+        play = partial(play_round, Server(Judge(build(rule), protocol=PROTOCOL)), parties, 1, model)
         result = play()
         applied = torch.tensor([own.weight * (own.scale or 0) for own in result.records]) @ updates
         error = (result.model.weights - applied).norm() / applied.norm()
@@ -112,7 +116,7 @@ def stretching(data_dir: str) -> None:
     def stretched(
         stretch: float, self: Adversary, round_: int, model: GlobalModel, selected: Sequence[int]
     ) -> Iterable[tuple[int, Reply]]:
-        occasion, key = self.experiment.occasion(round_, model), self.experiment.secrecy
+        occasion, key = Occasion("", round_, model), self.experiment.secrecy
         for device, reply in collect(self, round_, model, selected):
             if isinstance(reply, Packet) and self.experiment.threats.misbehaves(round_, device):
                 update = unmasked(reply, occasion, device, key.secret_key())

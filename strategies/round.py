@@ -41,7 +41,7 @@ def play_round(
     """Whatever goes wrong, nothing is averaged unjudged: the model then stays as it is."""
     selected = server.select(transport.devices(), round_)  # line 4
     replies = transport.collect(round_, model, selected)  # lines 5 to 10
-    updates = server.judge.admit(replies, model, server.spool)
+    updates = server.judge.protocol.admit(replies, model, server.spool)
     result = RoundResult.before_audit(model, updates, server.judge.observe)
     try:
         server.require_quorum(len(updates))

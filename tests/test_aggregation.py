@@ -11,9 +11,11 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 from flwr.common.serde import recorddict_to_proto
 from helpers import QuadraticRoot, assert_close, normal
 
-from strategies.audit.auditor import answer_audit
+from floa_app.training.state import MemoryStore
+from strategies.audit.auditor import Auditor
 from strategies.audit.judge import AuditorLostError, Judge
 from strategies.audit.messages import AuditRequest
+from strategies.audit.protocol import Clear
 from strategies.flower import wire
 from strategies.protocol.admission import admit_all
 from strategies.protocol.buffers import combine_buffers, plausible_buffers
@@ -110,7 +112,9 @@ def test_a_round_that_breaks_a_precondition_is_skipped():
 def auditor(root_update, rule="fltrust"):
     root = QuadraticRoot(root_update)
     root.buffers = lambda: BUFFERS
-    return lambda packet: answer_audit(packet, build(rule), lambda model, round_: root)
+    return lambda packet: Clear().answer(
+        Auditor(build(rule), lambda *_: root, MemoryStore()), packet
+    )
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS)
@@ -173,8 +177,7 @@ def test_a_valid_verdict_resets_the_count_of_missed_ones():
 
 
 def test_the_auditor_refuses_to_run_another_rule():
-    with pytest.raises(RefusedError, match="expects the rule FLOA"):
-        play("fl-oa", {0: upload()}, auditor(GOOD))
+    assert "expects the rule FLOA" in play("fl-oa", {0: upload()}, auditor(GOOD)).skipped
 
 
 def test_buffers_keep_their_type_and_are_never_extrapolated():

@@ -11,8 +11,8 @@ from torch import nn
 
 from floa_app.cleansing.filtering import filtered
 from floa_app.cleansing.inspection import inspect
-from floa_app.cleansing.subject import Subject
 from floa_app.training.network import Network, seeded
+from strategies.audit.subject import Subject
 from strategies.rules import Context, Layout, build
 
 PICTURES = """

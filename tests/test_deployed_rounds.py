@@ -30,7 +30,7 @@ def test_a_deployment_and_a_simulation_give_the_same_model_from_the_same_draws(
     for module in ("server_app", "node"):
         monkeypatch.setattr(f"floa_app.deploy.{module}.secret_seed_of", lambda *_: 3)
     # A simulation numbers its auditors' draws, and each real one has a secret instead.
-    monkeypatch.setattr("floa_app.parties.root.Root._seed", lambda self, *_: self.round)
+    monkeypatch.setattr("strategies.audit.root.Root._seed", lambda self, *_: self.round)
     deployed, simulated = play(make_link, folder), floa(*SMALL, *settings.split(), "seed=3")
     assert_close(deployed.weights, simulated.weights)
     for key in ("device", "weight"):

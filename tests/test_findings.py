@@ -10,9 +10,9 @@ import pytest
 import torch
 from helpers import assert_close, command
 
-from floa_app.parties.pretenders import held_out, pretend_devices
 from floa_app.runs.devices import device_rows, write_devices
 from floa_app.status.run import RunWatcher
+from strategies.audit.grouping import held_out, pretend_devices
 from strategies.audit.messages import Answer, read_verdict
 from strategies.audit.panel import merge
 from strategies.findings import UNSEEN, Finding

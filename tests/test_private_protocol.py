@@ -3,6 +3,7 @@
 import math
 import sqlite3
 from contextlib import closing
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,21 +14,24 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from scipy.stats import chisquare
 
+from floa_app.training.state import MemoryStore
+from strategies.audit.auditor import Auditor
+from strategies.audit.judge import Judge
 from strategies.private import measuring
-from strategies.private.auditor import STRETCH, PrivateAuditor
+from strategies.private.auditor import STRETCH
 from strategies.private.contributors import (
     MOST_DEVICES,
     are_whole_weights,
     require_contributors,
     whole_weights,
 )
-from strategies.private.judge import PrivateJudge
 from strategies.private.keystream import Keystream, repeatable_seed
+from strategies.private.protocol import Private
 from strategies.private.sealing import SEALED_WORDS, Occasion
 from strategies.private.shares import LENGTH, Masker, rounded
 from strategies.protocol.encodings import encode_upload
 from strategies.protocol.global_model import GlobalModel
-from strategies.protocol.packets import Failure, Packet, RefusedError
+from strategies.protocol.packets import Failure, Packet
 from strategies.round import Server, play_round
 from strategies.rules import build
 
@@ -67,13 +71,16 @@ class Round:
     def audit(self, request):
         classes = torch.stack([self.goal, self.goal.roll(1)])
         root = QuadraticRoot(self.goal, classes)
-        reply = self.auditor.answer(self.bend(request), build(self.rule), lambda *_: root)
+        auditor = Auditor(build(self.rule), lambda *_: root, self.memory)
+        reply = self.protocol.answer(auditor, self.bend(request))
         self.traffic += [request, reply]
         return {"auditor": self.lie(reply)}
 
     def play(self, server=3, auditor=3):
-        self.auditor = PrivateAuditor(KEY, self.ledger, auditor)
-        judge = PrivateJudge(build(self.rule), fewest=server, run="run", is_simulated=True)
+        keys = SimpleNamespace(run="run", ledger=self.ledger, secret_key=lambda: KEY)
+        keys.draw = lambda *purpose: repeatable_seed(0, *purpose)
+        self.protocol, self.memory = Private(keys, auditor), MemoryStore()
+        judge = Judge(build(self.rule), protocol=Private(keys, server))
         return play_round(Server(judge), self, 1, self.model)
 
     def by_definition(self):
@@ -298,8 +305,8 @@ def test_the_server_measures_no_share_along_many_directions():
 def test_a_server_that_lists_one_upload_three_times_gets_no_mask():
     round_ = Round(count=3)
     round_.bend = lambda request: request.with_header({"devices": [0, 0, 0]})
-    with pytest.raises(RefusedError, match="each once"):
-        round_.play()
+    assert "each once" in round_.play().skipped
+    assert not any("masks" in packet.tensors for packet in round_.traffic)
     round_.bend = lambda request: request.with_header({"fewest": 1})
     round_.replies = dict.fromkeys(range(3), round_.replies[0])
     assert round_.play().skipped

@@ -16,13 +16,13 @@ from floa_app.assembly.experiment import assemble
 from floa_app.deploy.node import DeployedNode
 from floa_app.parties.auditor import audit
 from floa_app.parties.disk_store import DiskStore
-from floa_app.parties.root import Root
 from floa_app.settings.model import validate
 from floa_app.simulation.local_engine import InProcess
 from floa_app.support.tensor_files import read_tensors
 from floa_app.training.learner import Learner
 from floa_app.training.state import MemoryStore
 from strategies import RobustStrategy, make_auditor_key, private_mod, serve_auditor
+from strategies.audit.root import Root
 from strategies.private import shares
 from strategies.round import play_round
 
@@ -48,7 +48,11 @@ def trainings(monkeypatch):
         ]
 
     monkeypatch.setattr(Learner, "train", erring)
-    monkeypatch.setattr(Root, "_separating", lambda root: separating(root) + 1e-3 * error())
+    monkeypatch.setattr(
+        Root,
+        "_separating",
+        lambda root: {k: t + 1e-3 * error() for k, t in separating(root).items()},
+    )
     monkeypatch.setattr(shares, "norm", lambda vector: norm(vector) * error())
     return calls
 

@@ -7,7 +7,9 @@ from floa_app.settings.specs import DefenceSpec, RunSpec
 from floa_app.support.errors import InputError, blame
 from floa_app.training.budget import Budget, rounds_to_plan
 from floa_app.training.network import Network
-from strategies.private.contributors import MOST_DEVICES, require_private
+from strategies.private.contributors import MOST_DEVICES
+from strategies.private.keys import KeyFolder
+from strategies.private.protocol import Private
 from strategies.private.shares import require_hidden
 from strategies.rules import Rule
 from strategies.rules.updates import MOST_DIRECTIONS
@@ -35,7 +37,7 @@ def check_private(settings: Settings, rule: Rule) -> None:
     for obstacle in filter(obstacles.get, obstacles):
         raise InputError(f"private cannot go with {obstacle}")
     with blame(f"private cannot go with strategy {settings.defence.strategy}"):
-        require_private(rule)
+        Private(KeyFolder()).check_rule(rule)
 
 
 def check_round_size(settings: Settings) -> None:

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from floa_app.cleansing.subject import Subject
-from floa_app.training.layers import dense_layers, layer_inputs
+from strategies.audit.subject import Subject
 
 _RIDGE = 0.3  # of the mean eigenvalue
 _ROWS = 512
@@ -12,9 +11,8 @@ _ROWS = 512
 
 def filtered(step: Tensor, subject: Subject) -> Tensor:
     """Each dense layer's part times C(C + λI)⁻¹, where C is its inputs' second moment."""
-    network, step = subject.network, step.clone()
-    dense, parts = dense_layers(network), network.layout.views(step)
-    for name, rows in layer_inputs(network, subject.model, subject.inputs, dense, _ROWS).items():
+    parts = subject.model.layout.views(step := step.clone())
+    for name, rows in subject.layer_inputs(subject.inputs, subject.dense_layers(), _ROWS).items():
         rows = rows.double()
         products = rows @ rows.T
         ridge = (_RIDGE * products.trace() / rows.shape[1]).clamp(min=1e-30)

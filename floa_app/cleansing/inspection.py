@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from floa_app.cleansing.search import CLASSES_AT_ONCE, KINDS, Triggers, improve
-from floa_app.cleansing.subject import Subject
+from strategies.audit.subject import Subject
 
 _FIRST = (0.03, 0.3)
 _LARGEST = (1.0, 5.0)

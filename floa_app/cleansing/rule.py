@@ -8,9 +8,10 @@ from torch import Tensor
 
 from floa_app.cleansing.filtering import filtered
 from floa_app.cleansing.search import CLASSES_AT_ONCE, Triggers, improve
-from floa_app.cleansing.subject import Examinable, Subject
 from floa_app.cleansing.unlearning import unlearn
 from strategies.audit.divergence import DivergedError
+from strategies.audit.root import Root
+from strategies.audit.subject import Subject
 from strategies.protocol.packets import prefixed, under
 from strategies.rules import CannotAggregateError, Context, Outcome, Rule, Verdict
 from strategies.rules.base import CHANGES, decide
@@ -41,7 +42,7 @@ class Cleansed(Around):
         self.inner.check_count(count)
 
     def aggregate(self, updates: Tensor, context: Context) -> Outcome:
-        assert isinstance(context.root, Examinable)
+        assert isinstance(context.root, Root)
         try:
             verdict, step = decide(self.inner, Matrix(updates), context)
         except DivergedError:
@@ -51,7 +52,7 @@ class Cleansed(Around):
         step = verdict.combine(updates) if step is None else step
         if not step.any():
             return Outcome(step, verdict)
-        subject = context.root.subject()
+        subject = context.root.subject
         kept = filtered(step, subject)
         moved = subject.at(subject.model.weights + kept)
         unlearnt = self._unlearn(moved, context.generator).model.weights - moved.model.weights

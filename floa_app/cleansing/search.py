@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from floa_app.cleansing.subject import Subject
+from strategies.audit.subject import Subject
 
 KINDS = ("patch", "shift")
 CLASSES_AT_ONCE = 10

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from floa_app.cleansing.search import Triggers
-from floa_app.cleansing.subject import Subject
+from strategies.audit.subject import Subject
 
 _RATE = 0.05
 _BATCH = 64

@@ -9,12 +9,11 @@ from torch import Tensor
 from floa_app.data.holdout import needed_back
 from floa_app.data.sites import rows_by_site
 from floa_app.support.errors import InputError
+from strategies.audit.grouping import groups_of
 from strategies.seeding import derive_seed
 
 Rows = np.ndarray
 Generator = np.random.Generator
-
-_REGRESSION_GROUPS = 10
 
 
 @dataclass(frozen=True)
@@ -153,19 +152,6 @@ class SplitPlan:
         if self.partition == "two-class":
             return _shards(rows, labels, parts, rng)
         return np.array_split(rows, parts)
-
-
-def groups_of(targets: Tensor, count: int = _REGRESSION_GROUPS) -> np.ndarray:
-    """Each example's class; for a regression, the quantile in which its first target lies.
-
-    For masks, that of their mean.
-    """
-    values = targets.cpu().numpy()
-    if not targets.is_floating_point() and values.ndim == 1:
-        return values
-    rows = values.reshape(len(values), -1)
-    first = rows[:, 0] if targets.is_floating_point() else rows.mean(axis=1)
-    return np.searchsorted(np.quantile(first, np.arange(1, count) / count), first)
 
 
 def _by_class(rows: Rows, labels: np.ndarray) -> list[Rows]:

@@ -1,13 +1,27 @@
-"""An auditor: a rule with its memory, and training on the root data."""
+"""An experiment's auditor, which trains on the root data with the devices' own learner."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
 
 from floa_app.parties.experiment import Experiment
-from floa_app.parties.root import Root
-from floa_app.training.state import StateStore
-from strategies.audit.auditor import answer_audit
-from strategies.private.auditor import PrivateAuditor
+from floa_app.training.batches import Job, Noise
+from floa_app.training.learner import Learner
+from floa_app.training.network import seeded
+from floa_app.training.recipe import example_losses
+from floa_app.training.state import MemoryStore, StateStore
+from strategies.audit.auditor import Auditor
+from strategies.audit.grouping import groups_of
+from strategies.audit.root import Backend, Lesson, Root, Tensors
+from strategies.private.keystream import repeatable_seed
 from strategies.protocol.global_model import GlobalModel
-from strategies.protocol.packets import Packet
+from strategies.protocol.packets import Packet, prefixed
 from strategies.protocol.spool import Spool
+
+_MANY_BATCHES = 16  # a device with more examples has hardly less noise
 
 
 def audit(
@@ -17,27 +31,52 @@ def audit(
     number: int = 0,
     spool: Spool | None = None,
 ) -> Packet:
-    """The answer of the experiment's auditor with that number.
+    """The answer of the experiment's auditor with that number."""
+    name, rows = f"auditor-{number}" if number else "auditor", experiment.roots[number]
+    backend = LearnerBackend(experiment.learner, rows, len(experiment.data.classes), store, name)
+    rule, root = experiment.make_rule(), partial(Root, backend=backend)
+    auditor = Auditor(rule, root, store, experiment.seed, name, experiment.device, spool)
+    return experiment.protocol.answer(auditor, request)
 
-    The first request of a private round leaves its training in `store`, since the second may
-    reach another process, and training again need not give the same bits.
-    """
-    name, rule = f"auditor-{number}" if number else "auditor", experiment.make_rule()
-    rows, classes, seed = experiment.roots[number], len(experiment.data.classes), experiment.seed
-    round_, phase = request.header["round"], request.header.get("private")
-    kept = dict(store.load(f"{name}-begun", round_)) if phase == "verdict" else {}
 
-    def root_for(model: GlobalModel, round_: int) -> Root:
-        return Root(experiment.learner, rows, classes, store, seed, model, round_, name, kept)
+class LearnerBackend(Backend):
+    """The `rows` of a learner's examples as root data. Its trainer's state is `name` in `store`."""
 
-    rule.load_state_dict(store.load(f"{name}-rule", request.header["committed"]))
-    if experiment.contributors:
-        secrecy = experiment.secrecy
-        auditor = PrivateAuditor(secrecy.secret_key(), secrecy.ledger, experiment.contributors)
-        answer = auditor.answer(request, rule, root_for, seed, experiment.device, kept)
-        store.save(f"{name}-begun", round_, kept if phase == "directions" else {})
-    else:
-        answer = answer_audit(request, rule, root_for, seed, experiment.device, spool)
-    if phase != "directions" and (state := rule.state_dict()):
-        store.save(f"{name}-rule", round_, state)
-    return answer
+    def __init__(
+        self, learner: Learner, rows: np.ndarray, num_classes: int, store: StateStore, name: str
+    ) -> None:
+        self._learner, self._rows, self._store, self._name = learner, rows, store, name
+        self.network, self.num_classes = learner.network, num_classes
+        self.targets = learner.examples.targets[rows]
+        self.labels, self.loss = groups_of(self.targets), learner.recipe.mean_loss
+        self.example_losses = example_losses if learner.recipe.loss is None else None
+
+    def inputs(self, rows: np.ndarray, seed: int) -> Tensor:
+        device = self._learner.network.initial.weights.device
+        with seeded(seed, device):
+            return self._learner.examples.inputs_at(torch.from_numpy(self._rows[rows]).to(device))
+
+    def train(
+        self, model: GlobalModel, round_: int, lessons: Sequence[Lesson], remembers: bool = False
+    ) -> Tensors:
+        store = self._store if remembers else MemoryStore()
+        jobs = [
+            Job(self._rows[rows], seed, None if k else self._name, relabel)
+            for k, (rows, seed, relabel) in enumerate(lessons)
+        ]
+        trained = self._learner.train(model, round_, jobs, store)
+        found = {"updates": torch.stack([own.update for own in trained])}
+        if not remembers and store.load(self._name, round_):
+            found["keeps-state"] = torch.tensor(True)
+        return found | prefixed("buffer", trained[0].buffers)
+
+    def train_noisily(self, model: GlobalModel, round_: int, seed: int) -> Tensors:
+        """It trains twice, since the trainer and the optimiser shape the noise."""
+        if not self._learner.budget:
+            return {}
+        size, jobs = self._learner.recipe.batch_size, []
+        for count in (_MANY_BATCHES * size, size):
+            noise = Noise(self._learner.cost(count), repeatable_seed(seed))
+            jobs.append(Job(np.resize(self._rows, count), seed, noise=noise))
+        trained = self._learner.train(model, round_, jobs, MemoryStore())
+        return {"lengths": torch.stack([own.update.norm() for own in trained])}

@@ -21,7 +21,8 @@ from floa_app.training.learner import Learner, Trained
 from floa_app.training.network import seeded
 from floa_app.training.state import MemoryStore
 from strategies.audit.judge import Judge
-from strategies.private.judge import PrivateJudge
+from strategies.audit.protocol import Clear, RoundProtocol
+from strategies.private.protocol import Private
 from strategies.private.sealing import Occasion
 from strategies.private.shares import Masker
 from strategies.protocol.encodings import encode_upload
@@ -113,18 +114,17 @@ class Experiment:
         decay = trainer.forgets * round_size(count, self.fraction_train) / count
         drift = [DriftCorrection(count, decay)] if trainer.corrects_drift else []
         return Server(
-            self._make_judge(),
+            Judge(self.make_rule(), self.seed, self.observe, self.protocol),
             self.fraction_train,
             quorum=self.quorum,
             learning_rate=self.server_learning_rate,
             steps=[*drift, self.server_optimizer],
         )
 
-    def _make_judge(self) -> Judge:
-        if not self.contributors:
-            return Judge(self.make_rule(), self.seed, self.observe)
-        own = self.contributors, self.secrecy.run, self.real is None
-        return PrivateJudge(self.make_rule(), self.seed, False, *own)
+    @property
+    def protocol(self) -> RoundProtocol:
+        """How this party sends, admits or audits updates."""
+        return Private(self.secrecy, self.contributors) if self.contributors else Clear(self.upload)
 
     def occasion(self, round_: int, model: GlobalModel) -> Occasion:
         return Occasion(self.secrecy.run, round_, model)

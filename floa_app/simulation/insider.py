@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from floa_app.parties.auditor import LearnerBackend
 from floa_app.parties.experiment import Experiment
-from floa_app.parties.root import Root
 from floa_app.training.state import StateStore
+from strategies.audit.root import Root
 from strategies.protocol.global_model import GlobalModel
 from strategies.rules import CannotAggregateError, Context
 from strategies.seeding import derive_seed, generator
@@ -36,30 +37,21 @@ class SimulatedInsider:
             : max(len(split.root), _FEWEST_EXAMPLES)
         ]
         classes = len(experiment.data.classes)
-        return Root(
-            experiment.learner,
-            rows,
-            classes,
-            self.store,
-            experiment.seed,
-            self.model,
-            self.round,
-            "insider",
-        )
+        backend = LearnerBackend(experiment.learner, rows, classes, self.store, "insider")
+        return Root(self.model, self.round, {}, experiment.seed, "insider", backend)
 
     def update(self) -> Tensor:
         return self._root.update()
 
     def wrong_update(self) -> Tensor:
-        top = self._root.num_classes - 1 if self._root.num_classes else 0
-        return self._root.train_on(
-            [(self._root.rows, lambda inputs, targets: (inputs, top - targets))]
-        )[0]
+        backend = self._root.backend
+        top, rows = max(0, backend.num_classes - 1), np.arange(len(backend.labels))
+        return self._root.train_on([(rows, lambda x, y: (x, top - y))])["updates"][0]
 
     def class_update(self, label: int) -> Tensor:
-        labels = self._root.labels
+        labels = self._root.backend.labels
         nearest = labels[np.abs(labels - label).argmin()]
-        return self._root.train_on([(self._root.rows[labels == nearest], None)])[0]
+        return self._root.train_on([(np.flatnonzero(labels == nearest), None)])["updates"][0]
 
     def rehearse(
         self, crafted: Tensor, memory: Mapping[str, Tensor]

@@ -27,7 +27,9 @@ class SharedNodes(Nodes):
     ) -> None:
         if not is_simulation(grid):
             raise InputError("this app simulates its devices; on real nodes, use `floa deploy`")
-        super().__init__(find_auditor(grid, _START_TIMEOUT), 1, timeout)
+        super().__init__(
+            find_auditor(grid, _START_TIMEOUT), 1, timeout, experiment.protocol.reply_models
+        )
         self._experiment, self._grid = experiment, grid
         self._address = {"workspace": str(workspace.path)}
         self._nodes = sorted(set(grid.get_node_ids()) - {self.auditor})

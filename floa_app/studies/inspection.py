@@ -12,7 +12,6 @@ from floa_app.assembly.problem import problem_for
 from floa_app.assembly.tasks import load_task
 from floa_app.cleansing.inspection import Inspection, inspect
 from floa_app.cleansing.search import KINDS
-from floa_app.cleansing.subject import Subject
 from floa_app.data.schema import read_own_data
 from floa_app.runs.folder import FORMAT_VERSION, RunFolder
 from floa_app.runs.resuming import reopened
@@ -22,6 +21,7 @@ from floa_app.support.spreadsheets import one_line
 from floa_app.support.tensor_files import read_tensors
 from floa_app.training.network import seeded
 from floa_app.training.placement import accelerator
+from strategies.audit.subject import Subject
 
 _FEWEST_EXAMPLES, _MOST_EXAMPLES = 20, 1024
 _FEWEST_CLASSES = 3

@@ -16,14 +16,14 @@ from attacks import ATTACKS
 from floa_app.assembly.plugins import find
 from floa_app.cleansing.rule import Cleansed
 from floa_app.models import MODELS
-from floa_app.parties.root import Root
+from floa_app.parties.auditor import LearnerBackend
 from floa_app.pretrained.inputs import adapted
 from floa_app.pretrained.modules import module_for
 from floa_app.pretrained.opening import is_pretrained
 from floa_app.settings.model import Settings
 from floa_app.support.errors import InputError
 from floa_app.training.trainers import TRAINERS
-from strategies.private.auditor import PrivateAuditor
+from strategies.private.protocol import Private
 from strategies.rules import RULES, STEPS
 from strategies.server_optimizers import OPTIMIZERS
 
@@ -38,10 +38,10 @@ _MATHEMATICS = (
     "attacks.",
     "floa_app.cleansing.",
     "floa_app.models",
-    "floa_app.parties.pretenders",
-    "floa_app.parties.root",
+    "floa_app.parties.auditor",
     "floa_app.pretrained.",
     "floa_app.training.trainers.",
+    *(f"strategies.audit.{name}" for name in ("grouping", "root", "subject")),
     "strategies.private.",
     "strategies.rules.",
     "strategies.server_optimizers",
@@ -79,11 +79,11 @@ def _parts(settings: Settings) -> Iterator[object]:
         )
         yield OPTIMIZERS[settings.training.server_optimizer]
         used = {
-            Root: getattr(rule, "needs_root", False),
+            LearnerBackend: getattr(rule, "needs_root", False),
             Cleansed: settings.defence.cleanse,
             adapted: is_pretrained(settings.training.model),
             module_for: is_pretrained(settings.training.model),
-            PrivateAuditor: settings.defence.private,
+            Private: settings.defence.private,
             MODELS.get(str(settings.training.model)): settings.training.model in MODELS
             and not settings.training.task,
         }

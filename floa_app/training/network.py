@@ -1,13 +1,12 @@
 """A module as a function of flat weights, for one device or for many at once."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call, vmap
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from floa_app.training.batches import Batch
 from floa_app.training.fast.blocks import cnn_outputs, is_cnn, suits_blocks
@@ -16,7 +15,7 @@ from floa_app.training.fast.threads import a_core_each
 from floa_app.training.recipe import Loss, Recipe, example_losses
 from strategies.protocol.global_model import GlobalModel
 from strategies.rules import Layout
-from strategies.rules.numerics.cudnn import without_cudnn
+from strategies.rules.numerics.modes import bearing_one_row, without_cudnn
 
 Forward = Callable[[Mapping[str, Tensor], Tensor], Tensor]
 
@@ -73,7 +72,7 @@ class Network:
         forward: Forward = self.outputs
         if recipe.precision == torch.float32 and self.has_kernels_for(batch.inputs):
             forward = partial(cnn_outputs, self.module)
-        with _bearing_one_row(self.module) if batch.targets.shape[1] == 1 else nullcontext():
+        with bearing_one_row(self.module) if batch.targets.shape[1] == 1 else nullcontext():
             return self._gradients(
                 lambda leaves, inputs: forward({**leaves, **buffers}, inputs),
                 weights[0],
@@ -104,21 +103,6 @@ class Network:
     def set_mode(self, training: bool) -> None:
         if self.module.training != training:
             self.module.train(training)
-
-
-@contextmanager
-def _bearing_one_row(module: nn.Module) -> Iterator[None]:
-    """BatchNorm has no statistics of a lone value, so it then uses its running ones."""
-
-    def choose(layer: nn.Module, given: tuple[Tensor, ...]) -> None:
-        layer.training = given[0].numel() > given[0].shape[1]
-
-    layers = [own for own in module.modules() if isinstance(own, _BatchNorm) and own.training]
-    with ExitStack() as undo:
-        for layer in layers:
-            undo.enter_context(layer.register_forward_pre_hook(choose))
-            undo.callback(setattr, layer, "training", True)
-        yield
 
 
 def _total_loss(outputs: Tensor, batch: Batch, loss: Loss | None) -> Tensor:

@@ -1,57 +1,66 @@
-"""The auditor's half of a round (Algorithm 1, lines 11 to 15)."""
+"""An auditor: a rule with its memory, and the root data. A protocol has it answer requests."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Protocol
 
 import torch
+from torch import Tensor
 
-from strategies.audit.messages import Answer, AuditRequest
-from strategies.protocol.admission import admit_all
-from strategies.protocol.buffers import Buffers, plausible_buffers
+from strategies.audit.messages import AuditRequest
+from strategies.audit.root import RootTraining, Tensors
 from strategies.protocol.global_model import GlobalModel
 from strategies.protocol.packets import Packet, RefusedError
 from strategies.protocol.spool import Spool
-from strategies.rules import Context, RootData, Rule
-from strategies.rules.base import decide
-from strategies.rules.composition import options_of
+from strategies.rules import Context, Rule
 from strategies.seeding import generator
 
 
-class Root(RootData, Protocol):
-    def buffers(self) -> Buffers:
-        """The model's buffers after the training that `update` does."""
+class Memory(Protocol):
+    """Where named tensors last from one request to the next, which may reach another process."""
+
+    def load(self, key: str, committed: int) -> Mapping[str, Tensor]:
+        """The newest state saved in a round up to `committed`; empty if there is none."""
+
+    def save(self, key: str, round_: int, state: Mapping[str, Tensor]) -> None:
+        """Keep a state as that of this round."""
 
 
-def open_request(packet: Packet, rule: Rule) -> AuditRequest:
-    request, own = AuditRequest.unpack(packet), rule.name
-    if request.rule != own:
-        raise RefusedError(f"the server expects the rule {request.rule}; the auditor runs {own}")
-    return request
+@dataclass(frozen=True)
+class Auditor:
+    """What an auditor has.
 
+    Attributes:
+        rule: Its own copy, whose options the server has no say in.
+        make_root: Makes a round's root data, from the fields of `RootTraining`.
+        memory: Holds the rule's state between requests.
+        seed: Of its draws. In deployment it is a secret.
+        name: Keeps several auditors' draws and memories apart.
+        device: Where it computes.
+        spool: Without one, a round's updates stay in memory.
+    """
 
-def answer_audit(
-    packet: Packet,
-    rule: Rule,
-    root_for: Callable[[GlobalModel, int], Root],
-    seed: int = 0,
-    device: torch.device | str = "cpu",
-    spool: Spool | None = None,
-) -> Packet:
-    """Decode the bytes that the server admitted, and judge them with the auditor's own rule."""
-    if "private" in packet.header:
-        raise RefusedError("the server is private, and this auditor is not")
-    request = open_request(packet, rule)
-    model = request.model.to(device)
-    updates = admit_all(request.uploads.items(), model, torch.inf, spool)
-    if updates.refused:
-        raise RefusedError(f"the request holds updates that fail admission: {updates.refused}")
+    rule: Rule
+    make_root: Callable[[GlobalModel, int, Tensors, int, str], RootTraining]
+    memory: Memory
+    seed: int = 0
+    name: str = "auditor"
+    device: torch.device | str = "cpu"
+    spool: Spool | None = None
 
-    root = root_for(model, request.round)
-    draws = generator(seed, "rule", request.round)
-    context = Context(updates.devices, request.round, model.weights, model.layout, draws, root)
-    verdict, step = decide(rule, updates, context)
+    def open(self, packet: Packet, kept: Tensors) -> tuple[AuditRequest, RootTraining, Context]:
+        """Read a request, and restore the rule's memory. The context names no devices yet."""
+        request, own = AuditRequest.unpack(packet), self.rule.name
+        if request.rule != own:
+            raise RefusedError(
+                f"the server expects the rule {request.rule}; the auditor runs {own}"
+            )
+        self.rule.load_state_dict(self.memory.load(f"{self.name}-rule", packet.header["committed"]))
+        model, draws = request.model.to(self.device), generator(self.seed, "rule", request.round)
+        root = self.make_root(model, request.round, kept, self.seed, self.name)
+        return request, root, Context((), request.round, model.weights, model.layout, draws, root)
 
-    own_buffers = root.buffers() if model.buffers else {}
-    passes = plausible_buffers(model.buffers, own_buffers, updates.buffers, verdict.scores > 0)
-    answer = Answer(verdict, passes, step, None if verdict.scores.any() else own_buffers)
-    return request.pack_answer(answer, options_of(rule))
+    def remember(self, round_: int) -> None:
+        """Save what the rule has learnt in this round."""
+        if state := self.rule.state_dict():
+            self.memory.save(f"{self.name}-rule", round_, state)

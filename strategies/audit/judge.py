@@ -1,15 +1,12 @@
 """How the server gets a verdict: from its own copy of the rule, or from the auditors."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from strategies.audit.divergence import DIVERGED
-from strategies.audit.messages import Answer, AuditRequest
-from strategies.audit.panel import merge, pull
-from strategies.protocol.admission import admit_all
-from strategies.protocol.global_model import GlobalModel
-from strategies.protocol.packets import Packet, RefusedError, Reply, printable
-from strategies.protocol.spool import Spool
+from strategies.audit.messages import Answer
+from strategies.audit.protocol import AskAuditors, Clear, RoundProtocol
+from strategies.protocol.packets import RefusedError, printable
 from strategies.protocol.updates import Admitted
 from strategies.results import RoundResult
 from strategies.rules import CannotAggregateError, Context, Rule
@@ -17,8 +14,6 @@ from strategies.rules.base import decide
 from strategies.rules.composition import options_of
 from strategies.rules.fedavg import FedAvg
 from strategies.seeding import generator
-
-AskAuditors = Callable[[Packet], Mapping[str, Reply]]
 
 ROUNDS_WITHOUT_AUDITOR = 3
 
@@ -29,28 +24,38 @@ class AuditorLostError(RuntimeError):
 
 @dataclass
 class Judge:
+    """The server's side of the judging.
+
+    Attributes:
+        rule: The server's own copy. It runs here unless auditors judge.
+        seed: Of all the server's draws. In deployment it is a secret.
+        observe: Log the rule's verdicts, but average every admitted update.
+        protocol: How updates travel, and how auditors are asked.
+        unaudited_rounds: How many rounds in a row have had no valid verdict.
+    """
+
     rule: Rule
     seed: int = 0
-    """Of all the server's draws. In deployment it is a secret."""
     observe: bool = False
-    """Log the rule's verdicts, but average every admitted update."""
+    protocol: RoundProtocol = field(default_factory=Clear)
     unaudited_rounds: int = field(default=0, init=False)
 
     @property
     def has_auditor(self) -> bool:
-        return self.rule.needs.root
+        """Whether the verdicts come from auditors."""
+        return self.rule.needs.root or self.protocol.always_audited
 
-    def admit(
-        self, replies: Iterable[tuple[int, Reply]], model: GlobalModel, spool: Spool | None
-    ) -> Admitted:
-        return admit_all(replies, model, spool=spool)
+    def check_count(self, count: int) -> None:
+        """Raise `CannotAggregateError` unless the rule and the protocol take so many updates."""
+        self.rule.check_count(count)
+        self.protocol.check_count(count)
 
     def audit(
         self, round_: int, updates: Admitted, ask: AskAuditors, result: RoundResult
     ) -> Answer:
-        """Notes in `result` how each device and auditor fared."""
+        """The verdict on a round's updates. It notes in `result` how devices and auditors fared."""
         try:
-            self.rule.check_count(len(updates))
+            self.check_count(len(updates))
             if self.has_auditor:
                 answer = self._outsourced(round_, updates, ask, result)
             else:
@@ -78,36 +83,13 @@ class Judge:
     def _outsourced(
         self, round_: int, updates: Admitted, ask: AskAuditors, result: RoundResult
     ) -> Answer:
-        request = AuditRequest(round_, self.rule.name, result.model, updates.packets)
-        packet = request.pack()
-        replies = ask(packet)
-        result.bytes_to_auditor = packet.size * len(replies)
-        result.bytes_from_auditor = sum(r.size for r in replies.values() if isinstance(r, Packet))
-        answers, failures = {}, dict.fromkeys(replies, "")
-        for name, reply in replies.items():
-            try:
-                answers[name] = request.read_answer(reply, self.rule.needs.returns_step)
-            except RefusedError as error:
-                failures[name] = printable(error)
-        result.auditor_failures = list(failures.values())
-        self._require_majority(failures)
-        result.verdicts = {
-            name: r.header
-            for name, r in replies.items()
-            if name in answers and isinstance(r, Packet)
-        }
-        result.warnings = self._other_options(result.verdicts)
-        if len(replies) > 1:
-            absent = [None] * len(updates)
-            pulls = [pull(answers[n].verdict).tolist() if n in answers else absent for n in replies]
-            result.pulls = dict(zip(updates.devices, zip(*pulls, strict=True), strict=True))
-        return merge(list(answers.values()))
-
-    def _require_majority(self, failures: Mapping[str, str]) -> None:
-        causes = list(filter(None, failures.values()))
-        if 2 * len(causes) >= len(failures):
-            raise self._without_verdict("; ".join(dict.fromkeys(causes)))
-        self.unaudited_rounds = 0
+        try:
+            return self.protocol.consult(self.rule, round_, updates, ask, result)
+        except RefusedError as error:
+            raise self._without_verdict(str(error)) from None
+        finally:
+            if result.verdicts:  # also if a private auditor then withholds the step
+                self.unaudited_rounds, result.warnings = 0, self._other_options(result.verdicts)
 
     def _without_verdict(self, cause: str) -> Exception:
         self.unaudited_rounds += 1
@@ -123,7 +105,7 @@ class Judge:
         return CannotAggregateError(f"no valid verdict from the auditor: {cause}")
 
     def _other_options(self, verdicts: Mapping[str, Mapping[str, object]]) -> list[str]:
-        """An auditor takes no options from the server."""
+        """A warning for each auditor whose options differ, since it takes none from the server."""
         own = options_of(self.rule)
         return [
             f"{name} runs {self.rule.name} with [{printable(theirs)}], so the server's options "

@@ -15,7 +15,6 @@ from strategies.findings import Finding
 from strategies.protocol.global_model import GlobalModel
 from strategies.protocol.packets import (
     PROTOCOL_VERSION,
-    Failure,
     Packet,
     RefusedError,
     Reply,
@@ -37,6 +36,8 @@ class Answer:
     """Only from baselines whose step is no weighted mean of the updates."""
     buffers: Mapping[str, Tensor] | None = None
     """The auditor's own, with a step that no device has a part in."""
+    header: Mapping[str, Any] = field(default_factory=dict)
+    """Of the reply that the server read it from, for the audit trail."""
 
 
 @dataclass(frozen=True)
@@ -87,10 +88,8 @@ class AuditRequest:
             return Packet(header)
         return Packet(header, {"step": answer.step, **prefixed("buffer", answer.buffers or {})})
 
-    def read_answer(self, reply: Reply, with_step: bool = False) -> Answer:
+    def read_answer(self, reply: Packet, with_step: bool = False) -> Answer:
         """Raise `RefusedError` unless the reply is a well-formed verdict on this very request."""
-        if isinstance(reply, Failure):
-            raise RefusedError(reply.reason or "no reason given")
         reply.check_version()
         header = reply.header
         for key, value in self._identity().items():
@@ -123,6 +122,6 @@ def read_verdict(header: Mapping[str, Any], count: int) -> Answer:
         )
         verdict.check(count)
         passes = zip(range(count), header["buffers-pass"], strict=True)
-        return Answer(verdict, [value is True for _, value in passes])
+        return Answer(verdict, [value is True for _, value in passes], header=header)
     except (KeyError, TypeError, ValueError, OverflowError, RuntimeError) as error:
         raise RefusedError(f"the verdict is malformed: {error}") from error

@@ -1,42 +1,33 @@
 """Make one node of anyone's Flower app the auditor."""
 
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-from flwr.app import ArrayRecord, ConfigRecord, Context, Message
+from flwr.app import ConfigRecord, Context, Message
 from flwr.clientapp import ClientApp
-from torch import Tensor, nn
+from torch import nn
 
 from strategies import rules
-from strategies.audit.auditor import answer_audit
-from strategies.audit.divergence import require_finite
+from strategies.audit.auditor import Auditor
+from strategies.audit.callbacks import CallbackRoot, Train, TrainClasses
+from strategies.audit.module_backend import ModuleBackend, RootRecipe
+from strategies.audit.protocol import Clear
+from strategies.audit.root import Root, RootTraining
 from strategies.flower import wire
 from strategies.flower.discretion import clear_to_leave, discreetly
+from strategies.flower.memory import InContext, InFolder
 from strategies.flower.named_rule import rule_named
 from strategies.flower.roles import has_auditor_role, serve_role
-from strategies.flower.root_training import RootTraining
-from strategies.private import keys, ledger
-from strategies.private.auditor import PrivateAuditor
-from strategies.private.contributors import FEWEST, require_fewest, require_private
-from strategies.protocol.global_model import GlobalModel
-from strategies.protocol.packets import Packet, RefusedError, prefixed, under
+from strategies.private.contributors import FEWEST
+from strategies.private.keys import KeyFolder
+from strategies.private.protocol import Private
+from strategies.protocol.packets import Packet, RefusedError
 from strategies.rules.base import require
-from strategies.rules.numerics.cudnn import without_cudnn
 from strategies.seeding import secret_seed
 
-StateDict = dict[str, Tensor]
-Train = Callable[[StateDict, Context], Mapping[str, Tensor]]
-TrainClasses = Callable[[StateDict, Context], Iterable[Mapping[str, Tensor]]]
-Loss = Callable[[StateDict, Context], Tensor | float]
-
 _FAILED = "the auditor failed; its own log has the cause"
-_RULE_STATE = "floa-rule"
-_TRAINING = "floa-training"
 _SECRET = "floa-secret"
 
 
@@ -51,6 +42,7 @@ def serve_auditor(
     train_classes: TrainClasses | None = None,
     is_auditor: Callable[[Context], bool] = has_auditor_role,
     seed: int | None = None,
+    folder: str | Path | None = None,
     private: str | Path | None = None,
     fewest_contributors: int = FEWEST,
     **recipe: Any,
@@ -62,10 +54,13 @@ def serve_auditor(
     only that the auditor failed, and the cause goes to the node's own log.
 
     Args:
+        app: Your `ClientApp`.
         rule: The same rule as the strategy's.
         model: A module, or a function that makes one.
         data: The root data: a data set or a loader, or a function from the context to one.
-        recipe: With `model`, how to train: `optimizer(parameters)`, `steps` and `batch_size`.
+        recipe: With `model`, how your clients train: `steps` (5) of `optimizer(parameters)` (SGD
+            at 0.1) on `batch_size` (32) examples. Add `num_classes` if the model has more outputs
+            than the task has classes.
         train: Trains from a state dict on the root data, and returns the new state dict.
         loss: With `train`, the root data's loss under a state dict, for rules that need it.
             Some differentiate it, so compute it with `torch.func.functional_call`.
@@ -74,52 +69,54 @@ def serve_auditor(
             `role="auditor"`, or else the last partition.
         seed: Seeds rules that draw at random. By default it is 0 in a simulation, and a secret
             of this node in deployment.
+        folder: Where the evidence against devices is kept, by run, so that it survives a restart
+            of this node. Without one it is in `context.state`.
         private: For a private federation, the folder that was given to `make_auditor_key`.
             The record of opened masks is kept there too. The server then sees updates from the
             root data, and can rebuild examples from them.
         fewest_contributors: With `private`, refuse a step that fewer devices carry.
+
+    Example:
+        ```python
+        serve_auditor(client, "fl-oa-cone", model=make_model, data=root_set, folder="evidence")
+        ```
     """
     judge = rule_named(rule) if isinstance(rule, str) else rule
-    if private is not None:
-        require_private(judge)
-        require_fewest(fewest_contributors)
-    if train is None and model is None and private is not None and not judge.needs_root:
-        train = _without_root_data
-    elif train is None:
-        require(model is not None and data is not None, "pass model= and data=, or else train")
-        assert model is not None
-        own = RootTraining(model, data, loss or nn.functional.cross_entropy, **recipe)
-        train, loss, train_classes = own.train, own.loss, own.train_classes
+    protocol = (
+        Clear() if private is None else Private(KeyFolder(Path(private)), fewest_contributors)
+    )
+    protocol.check_rule(judge)
+    if train is not None or (model is None and protocol.always_audited and not judge.needs_root):
+        given = model is not None or data is not None or recipe
+        require(not given, "pass train, or else model= and data=")
     else:
-        require(
-            model is None and data is None and not recipe, "pass train, or else model= and data="
-        )
+        require(model is not None and data is not None, "pass model= and data=, or else train")
+    own_recipe = RootRecipe(loss or nn.functional.cross_entropy, **recipe)
+    backend: ModuleBackend | None = None
     serve_role(app, is_auditor)
+
+    def root_for(context: Context) -> Callable[..., RootTraining]:
+        nonlocal backend
+        if model is None:
+            return partial(
+                CallbackRoot,
+                context=context,
+                train=train,
+                measure=loss,
+                train_classes=train_classes,
+            )
+        if backend is None:  # on the auditor's node alone, and once
+            module = model if isinstance(model, nn.Module) else model()
+            backend = ModuleBackend(module, data(context) if callable(data) else data, own_recipe)
+        return partial(Root, backend=backend)
 
     def answer(message: Message, context: Context) -> Message:
         if not is_auditor(context):
             raise RefusedError("this node is not the auditor")
-        # In simulation one process plays many nodes, so memory belongs in the context.
-        saved = context.state.array_records.get(_RULE_STATE, ArrayRecord())
-        judge.load_state_dict(saved.to_torch_state_dict())
         request = wire.from_content(message.content)
-        begun, phase = context.state.pop(_TRAINING, None), request.header.get("private")
-        kept: StateDict = {}
-        if isinstance(begun, ArrayRecord) and phase == "verdict":
-            kept |= begun.to_torch_state_dict()
-
-        def root_for(model: GlobalModel, round_: int) -> _UsersRoot:
-            assert train is not None
-            return _UsersRoot(model, context, train, loss, train_classes, kept)
-
-        own = request, judge, root_for, _own_seed(context, request) if seed is None else seed
-        if private is None:
-            reply = answer_audit(*own)
-        else:
-            reply = _private(Path(private), fewest_contributors).answer(*own, kept=kept)
-        if phase == "directions":
-            context.state[_TRAINING] = ArrayRecord(kept)
-        context.state[_RULE_STATE] = ArrayRecord(judge.state_dict())
+        memory = InFolder(Path(folder, f"run-{context.run_id}")) if folder else InContext(context)
+        own_seed = _own_seed(context, request) if seed is None else seed
+        reply = protocol.answer(Auditor(judge, root_for(context), memory, own_seed), request)
         return Message(wire.to_content(reply), reply_to=message)
 
     @app.query("audit")
@@ -130,15 +127,6 @@ def serve_auditor(
         return discreetly(partial(answer, message, context), message, _FAILED, harmless)
 
 
-def _private(folder: Path, fewest: int) -> PrivateAuditor:
-    key = keys.read_secret_key(folder / keys.SECRET_KEY)
-    return PrivateAuditor(key, folder / ledger.FILE, fewest)
-
-
-def _without_root_data(state: StateDict, context: Context) -> StateDict:
-    raise RefusedError("a private model's buffers come from the root data: pass model= and data=")
-
-
 def _own_seed(context: Context, request: Packet) -> int:
     # Real nodes may have a simulation's config, and a server alone must not fix their draws.
     looks_simulated = context.node_config.keys() == {"partition-id", "num-partitions"}
@@ -147,49 +135,3 @@ def _own_seed(context: Context, request: Packet) -> int:
     if _SECRET not in context.state:
         context.state[_SECRET] = ConfigRecord({"seed": str(secret_seed())})
     return int(str(context.state.config_records[_SECRET]["seed"]))
-
-
-@dataclass
-class _UsersRoot:
-    model: GlobalModel
-    context: Context
-    train: Train
-    measure: Loss | None
-    train_classes: TrainClasses | None
-    done: StateDict
-    """The results of training so far."""
-
-    @property
-    def _trained(self) -> StateDict:
-        if not under("trained", self.done):
-            trained = prefixed("trained", self.train(self._start(), self.context))
-            self.done |= {name: own.detach().to("cpu", copy=True) for name, own in trained.items()}
-        return under("trained", self.done)
-
-    def _start(self) -> StateDict:
-        return {name: tensor.clone() for name, tensor in self.model.state_dict().items()}
-
-    def references(self, most: int) -> rules.References:
-        if self.train_classes is None:
-            raise RefusedError(
-                "this rule needs training by class: pass train_classes= to serve_auditor"
-            )
-        if "classes" not in self.done:
-            states = self.train_classes(self._start(), self.context)
-            self.done["classes"] = torch.stack([self.model.layout.flatten(s).cpu() for s in states])
-        updates = require_finite(self.done["classes"] - self.model.weights)
-        return rules.References(updates, torch.full((len(updates),), torch.inf))
-
-    def update(self) -> Tensor:
-        return require_finite(self.model.layout.flatten(self._trained) - self.model.weights)
-
-    def buffers(self) -> StateDict:
-        return {name: self._trained[name] for name in self.model.buffers}
-
-    def loss(self, weights: Tensor, balanced: bool = False) -> Tensor:
-        if self.measure is None:
-            raise RefusedError("this rule needs the root loss: pass loss= to serve_auditor")
-        state = GlobalModel(self.model.layout, weights, self.model.buffers).state_dict()
-        # The model is out of sight, and may be recurrent.
-        with without_cudnn() if weights.requires_grad else nullcontext():
-            return weights.new_zeros(()) + self.measure(state, self.context)

@@ -14,7 +14,6 @@ from strategies.flower.guarded_grid import matched, reply_limit, unguarded
 from strategies.flower.runtime import is_simulation
 from strategies.protocol.global_model import GlobalModel
 from strategies.protocol.packets import Packet, Reply
-from strategies.rules.updates import MOST_DIRECTIONS
 
 AUDIT = "query.audit"
 
@@ -22,8 +21,9 @@ AUDIT = "query.audit"
 class Nodes:
     """One node is one device. A round is `connect`, `requests`, `deliver`, then `play_round`."""
 
-    def __init__(self, auditor: int | None, fewest: int, audit_timeout: float) -> None:
-        self.auditor, self._fewest, self._audit_timeout = auditor, fewest, audit_timeout
+    def __init__(self, auditor: int | None, fewest: int, timeout: float, models: int) -> None:
+        self._reply_models = models
+        self.auditor, self._fewest, self._audit_timeout = auditor, fewest, timeout
         self._connected: list[int] = []
         self._requests: dict[int, Message] = {}
         self._replies: Iterable[Message] = ()
@@ -69,6 +69,5 @@ class Nodes:
         assert self.auditor is not None
         request = request.with_header({"simulated": is_simulation(self._grid)})
         message = wire.request(wire.to_content(request), self.auditor, AUDIT)
-        # Each direction of a private round is half as large as the model.
-        limit = reply_limit(message) * (MOST_DIRECTIONS // 2 if "private" in request.header else 1)
+        limit = reply_limit(message) * self._reply_models
         return dict(exchange_packets(self._grid, {0: message}, self._audit_timeout, limit))[0]

@@ -16,15 +16,17 @@ from flwr.superlink.grid import HttpGrid, InMemoryGrid
 
 from strategies import rules
 from strategies.audit.judge import Judge
+from strategies.audit.protocol import Clear
+from strategies.findings import UNSEEN, Finding
 from strategies.flower import wire
 from strategies.flower.guarded_grid import GuardedGrid, matched
 from strategies.flower.named_rule import rule_named
 from strategies.flower.nodes import Nodes
 from strategies.flower.runtime import is_simulation
 from strategies.flower.wrapped import Wrapped
-from strategies.private.contributors import FEWEST, require_fewest, require_private
-from strategies.private.judge import PrivateJudge
-from strategies.private.shares import require_hidden
+from strategies.private.contributors import FEWEST
+from strategies.private.keys import KeyFolder
+from strategies.private.protocol import Private
 from strategies.protocol.global_model import GlobalModel
 from strategies.results import RoundResult
 from strategies.round import Server, Transport, play_round
@@ -37,7 +39,9 @@ class RobustStrategy(Strategy):
     """Aggregate by a rule, after checking each reply on its own. One node is one device.
 
     Clients get `arrays` and `config` as from Flower's `FedAvg`, and reply with their weights.
-    After each round, `last_round.records` says how each device fared.
+    After each round, `last_round.records` says how each device fared. With `fl-oa-cone`,
+    `findings` says by node id whether it is `ok`, `unclear` or `suspect`, and why; each change
+    is logged.
 
     Args:
         rule: A rule's name, or a rule such as `strategies.rules.build("fl-oa", kappa=0.2)`.
@@ -91,22 +95,20 @@ class RobustStrategy(Strategy):
             around is None or (fraction_train, fraction_evaluate) == (1, 0),
             "the strategy in around= samples the nodes, so give the fractions to it",
         )
-        judge = Judge(rule, seed or 0, observe)
+        self._keys = KeyFolder() if private else None
+        protocol = Private(self._keys, fewest_contributors) if self._keys else Clear()
+        protocol.check_rule(rule)
         if private:
-            require_private(rule)
-            require_fewest(fewest_contributors)
             require(auditor is not None, "private needs an auditor: pass auditor=<node id>")
             require(not observe, "the masks of a private round open for the rule's sum alone")
-            judge = PrivateJudge(rule, seed or 0, fewest=fewest_contributors)
         self._wrapped = None if around is None else Wrapped(around, auditor)
         self.last_round: RoundResult | None = None
+        self.findings: dict[int, Finding] = {}
+        judge = Judge(rule, seed or 0, observe, protocol)
         self._server = Server(
-            judge,
-            fraction_train,
-            quorum=quorum,
-            learning_rate=server_learning_rate,
+            judge, fraction_train, quorum=quorum, learning_rate=server_learning_rate
         )
-        self._nodes = Nodes(auditor, min_available_nodes, audit_timeout)
+        self._nodes = Nodes(auditor, min_available_nodes, audit_timeout, protocol.reply_models)
         self._transport: Transport = self._nodes
         self._secret = secret_seed() if seed is None else seed
         self._fraction_evaluate = fraction_evaluate
@@ -144,9 +146,9 @@ class RobustStrategy(Strategy):
         self._types = {name: tensor.dtype for name, tensor in state.items()}
         self._model = GlobalModel.of(state, self._buffers).to(self._device)
         rule.check_layout(self._model.layout)
-        if isinstance(judge := self._server.judge, PrivateJudge) and not judge.is_simulated:
-            require_hidden(self._model.layout.size)
-            judge.run = str(grid.run.run_id)
+        self._server.judge.protocol.check_model(self._model.layout.size)
+        if self._keys:
+            self._keys.run = str(grid.run.run_id)
         devices = self._connect(grid)
         if self._wrapped:
             self._asked = self._wrapped.requests("train", server_round, arrays, config, grid)
@@ -244,6 +246,17 @@ class RobustStrategy(Strategy):
                 log(WARNING, "Refused node %d: %s", record.device, record.reason)
         if result.skipped:
             log(WARNING, "Round %d leaves the model as it is: %s", server_round, result.skipped)
+        for node, finding in result.findings.items():
+            if finding == UNSEEN and node in self.findings:
+                continue
+            if finding.kind != self.findings.get(node, UNSEEN).kind:
+                log(
+                    WARNING if finding.kind == "suspect" else INFO,
+                    "Node %d: %s; %s",
+                    node,
+                    *finding,
+                )
+            self.findings[node] = finding
         for warning in set(result.warnings) - self._warned:
             log(WARNING, "%s", warning)
             self._warned.add(warning)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from strategies.rules import CannotAggregateError, Rule
+from strategies.rules import CannotAggregateError
 from strategies.rules.base import require
 
 FEWEST = 3
@@ -12,16 +12,6 @@ MOST_DEVICES = 1 << 12
 """In a round. Beyond it the weights would be too coarse."""
 
 _TOTAL = 1 << 14  # so that a weighted sum of shares does not wrap around
-
-
-def require_private(rule: Rule) -> None:
-    """Raise `ValueError` unless the rule can judge masked updates."""
-    if not rule.needs.runs_privately:
-        where = " in its own judge or aggregate" if rule.declared.runs_privately else ""
-        raise ValueError(
-            f"{rule.name} reads the updates' values{where}, and a private round masks them; "
-            "fedavg, fltrust, fl-oa-cone and subclasses that override neither can run privately"
-        )
 
 
 def require_fewest(fewest: int) -> None:

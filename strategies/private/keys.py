@@ -1,7 +1,10 @@
 """The auditor's key for sealed seeds, and its public half, which each device's owner pins."""
 
 import os
+import secrets
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 from cryptography.hazmat.primitives.serialization import (
@@ -13,7 +16,52 @@ from cryptography.hazmat.primitives.serialization import (
     load_pem_public_key,
 )
 
+from strategies.private import ledger
+from strategies.private.keystream import SEED_SIZE
+
 SECRET_KEY, PUBLIC_KEY = "sealing.key", "auditor.pub"
+
+
+class Keyring(Protocol):
+    """Where a party of a private round gets its keys and its secret draws."""
+
+    @property
+    def run(self) -> str:
+        """The run's id, to which seals are bound. A simulation has none."""
+
+    @property
+    def ledger(self) -> Path | None:
+        """The auditor's record of opened masks. A simulation has none."""
+
+    def secret_key(self) -> X25519PrivateKey:
+        """The auditor's key, which opens the seals."""
+
+    def public_key(self) -> X25519PublicKey:
+        """Its public half, to which devices seal."""
+
+    def draw(self, *purpose: int | str) -> bytes:
+        """A seed. Only in a simulation does it follow from its purpose."""
+
+
+@dataclass
+class KeyFolder:
+    """A real party's `Keyring`: the files in `folder`, and the operating system's draws."""
+
+    folder: Path = Path()
+    run: str = ""
+
+    @property
+    def ledger(self) -> Path:
+        return self.folder / ledger.FILE
+
+    def secret_key(self) -> X25519PrivateKey:
+        return read_secret_key(self.folder / SECRET_KEY)
+
+    def public_key(self) -> X25519PublicKey:
+        return read_public_key(self.folder / PUBLIC_KEY)
+
+    def draw(self, *purpose: int | str) -> bytes:
+        return secrets.token_bytes(SEED_SIZE)
 
 
 def make_auditor_key(folder: str | Path) -> Path:

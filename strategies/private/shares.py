@@ -1,6 +1,5 @@
 """A device's upload: its update's direction in whole numbers, less a mask, modulo 2³²."""
 
-import math
 import secrets
 from dataclasses import dataclass
 
@@ -82,7 +81,7 @@ def admit_share(packet: Packet, model: GlobalModel) -> Upload:
     if packet.header.get("holds") != "share":
         raise RefusedError("it is not masked, and this run is private")
     check_form(packet.tensors, {"update": ((model.layout.size + SEALED_WORDS,), torch.int32)})
-    return Upload(packet.tensors["update"], math.nan, {}, Packet(_HEADER, packet.tensors))
+    return Upload(packet.tensors["update"], None, {}, Packet(_HEADER, packet.tensors))
 
 
 def unmasked(packet: Packet, occasion: Occasion, device: int, key: X25519PrivateKey) -> Tensor:

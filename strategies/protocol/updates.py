@@ -19,8 +19,8 @@ class Upload:
     """One reply that passed admission."""
 
     update: Tensor
-    square: float
-    """The update's squared norm."""
+    square: float | None
+    """The update's squared norm, unless it is masked."""
     buffers: Mapping[str, Tensor]
     packet: Packet
     """The tensors as they came, under a header with nothing else that the device said."""
@@ -85,7 +85,7 @@ class Admitted(Updates):
 
     def divergence(self, scales: Tensor, moved: Tensor) -> float | None:
         """FL-OA's Equation 16: the rescaled updates' mean squared distance from `moved`."""
-        if not self.row(0).is_floating_point():  # masked
+        if None in self._squares:
             return None
         along = torch.stack([self.row(k) @ moved for k in range(len(self))]).cpu().double()
         scales = scales.cpu()

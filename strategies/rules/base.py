@@ -1,8 +1,9 @@
 """What a rule takes and what it returns."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
-from typing import Protocol, runtime_checkable
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -59,28 +60,23 @@ class Rehearsal:
     """With two classes: an update times this is the share that it adds to the gap between them."""
 
 
-@runtime_checkable
-class Rehearsing(Protocol):
-    """Root data that can be shared out among pretend devices."""
+class RootExamples(ABC):
+    """What the auditor can do besides when the examples and the model are at hand.
 
+    They are not where an app gives only its own functions.
+    """
+
+    @abstractmethod
     def rehearse(self, most: int, count: int) -> Rehearsal | None:
         """About `most` references and `count` pretend devices; None with too few examples."""
 
-
-@runtime_checkable
-class Probing(Protocol):
-    """Root data that can run the model."""
-
+    @abstractmethod
     def outputs_on_noise(self, weights: Tensor, count: int) -> Tensor:
         """The outputs at `(d,)` weights for `count` random inputs, the same all round."""
 
-
-@runtime_checkable
-class Noisy(Protocol):
-    """Root data that knows whether the devices add noise for differential privacy."""
-
+    @abstractmethod
     def noisy_lengths(self) -> tuple[float, float] | None:
-        """How long an honest update is with the least noise, and with the most."""
+        """How long an honest update is with the least noise and with the most, if it has any."""
 
 
 def usual_length(lengths: Tensor, noisy: tuple[float, float]) -> Tensor:
@@ -108,7 +104,8 @@ class Context:
         return torch.randperm(size, generator=self.generator)[:count].sort().values
 
     def noisy_lengths(self) -> tuple[float, float] | None:
-        return self.root.noisy_lengths() if isinstance(self.root, Noisy) else None
+        """The range of honest updates' lengths, if devices add noise for differential privacy."""
+        return self.root.noisy_lengths() if isinstance(self.root, RootExamples) else None
 
     def require_root(self) -> RootData:
         if self.root is None:

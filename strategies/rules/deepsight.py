@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from strategies.rules.base import Context, Probing, Rule, Verdict, require, require_iterations
+from strategies.rules.base import Context, RootExamples, Rule, Verdict, require, require_iterations
+from strategies.rules.layout import Layout
 from strategies.rules.numerics.arithmetic import clipping_factors, median, norms, ratio
 from strategies.rules.numerics.geometry import pairwise_cosines
 
@@ -26,7 +27,10 @@ class DeepSight(Rule):
         require_iterations("samples", self.samples)
 
     def judge(self, updates: Tensor, context: Context) -> Verdict:
-        weights, biases = (part.double().cpu() for part in _output_layer(updates, context))
+        weights, biases = (context.layout or Layout.of({"all": updates[0]})).output_layer(updates)
+        # Without a bias, the sums of the rows stand in.
+        biases = (weights.sum(dim=2) if biases is None else biases).double().cpu()
+        weights = weights.double().cpu()
         moved = (weights.abs().sum(dim=2) + biases.abs()).square()
         energies = ratio(moved, moved.sum(dim=1, keepdim=True))
         threshold = max(0.01, 1 / energies.shape[1]) * energies.amax(dim=1, keepdim=True)
@@ -36,7 +40,7 @@ class DeepSight(Rule):
             _apart(torch.cdist(energies, energies)),
             _apart(1 - pairwise_cosines(biases @ biases.T)),
         ]
-        if isinstance(context.root, Probing):
+        if isinstance(context.root, RootExamples):
             found = self._on_noise(updates, context.root, context.require_weights())
             views.append(torch.stack([_apart(torch.cdist(own, own)) for own in found]).mean(dim=0))
         # These distances have many ties, which HDBSCAN breaks by position.
@@ -50,7 +54,7 @@ class DeepSight(Rule):
             "in a cluster whose updates move few classes' outputs",
         )
 
-    def _on_noise(self, updates: Tensor, root: Probing, start: Tensor) -> Tensor:
+    def _on_noise(self, updates: Tensor, root: RootExamples, start: Tensor) -> Tensor:
         """For each kind of noise, update and class, the mean ratio of new to old probability."""
 
         def logs(weights: Tensor) -> Tensor:
@@ -60,16 +64,6 @@ class DeepSight(Rule):
         before = logs(start)
         gains = torch.stack([logs(start + update) - before for update in updates], dim=1)
         return gains.nan_to_num().clamp(max=100).exp().mean(dim=2)
-
-
-def _output_layer(updates: Tensor, context: Context) -> tuple[Tensor, Tensor]:
-    """The last matrix and its bias. Without a bias, the sums of its rows stand in."""
-    tensors = list(context.layout.views(updates).values()) if context.layout else []
-    last = max((k for k, tensor in enumerate(tensors) if tensor.ndim > 2), default=None)
-    weights = updates[:, :, None] if last is None else tensors[last].flatten(2)
-    biases = [] if last is None else tensors[last + 1 : last + 2]
-    fits = biases and biases[0].shape == weights.shape[:2]
-    return weights, biases[0] if fits else weights.sum(dim=2)
 
 
 def _apart(distances: Tensor) -> Tensor:

@@ -39,6 +39,18 @@ class Layout:
     def flatten(self, tensors: Mapping[str, Tensor]) -> Tensor:
         return torch.cat([tensors[name].detach().reshape(-1).float() for name in self.names])
 
+    def output_layer(self, rows: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Views of `(n, d)` rows: the last matrix as `(n, outputs, inputs)`, and its bias if any.
+
+        Without a matrix, each value counts as an output.
+        """
+        tensors = list(self.views(rows).values())
+        last = max((k for k, tensor in enumerate(tensors) if tensor.ndim > 2), default=None)
+        if last is None:
+            return rows[:, :, None], None
+        weights, after = tensors[last].flatten(2), tensors[last + 1 : last + 2]
+        return weights, next((own for own in after if own.shape == weights.shape[:2]), None)
+
     def views(self, flat: Tensor) -> dict[str, Tensor]:
         """Each layer of a `(..., d)` tensor, sharing its memory."""
         pieces = flat.split(list(self.sizes), dim=-1)

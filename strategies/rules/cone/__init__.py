@@ -15,7 +15,7 @@ from strategies.rules.base import (
     Needs,
     References,
     Rehearsal,
-    Rehearsing,
+    RootExamples,
     Verdict,
     require,
     require_iterations,
@@ -86,7 +86,7 @@ class ConeAudit(Remembering):
 
     def _train(self, context: Context) -> tuple[References, Rehearsal | None]:
         root, rehearsal = context.require_root(), None
-        if self.bar is None and isinstance(root, Rehearsing):
+        if self.bar is None and isinstance(root, RootExamples):
             count = _PRETENDERS if "pretenders" in self.memory else _FIRST_PRETENDERS
             rehearsal = root.rehearse(self.groups, count)
         return rehearsal.references if rehearsal else root.references(self.groups), rehearsal

@@ -1,0 +1,172 @@
+"""The private protocol. The server's half of its audit is here: two exchanges, then the step."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from strategies.audit.auditor import Auditor
+from strategies.audit.messages import Answer, AuditRequest
+from strategies.audit.protocol import AskAuditors, Encode, Replies, RoundProtocol, valid_replies
+from strategies.private.auditor import answer_privately
+from strategies.private.contributors import (
+    FEWEST,
+    MOST_DEVICES,
+    are_whole_weights,
+    require_contributors,
+    require_fewest,
+)
+from strategies.private.keys import Keyring
+from strategies.private.measuring import measure, weighted_total
+from strategies.private.sealing import Occasion
+from strategies.private.shares import Masker, admit_share, require_hidden, unmasked
+from strategies.protocol.admission import admit_all, check_buffers, check_form, forms_of
+from strategies.protocol.buffers import Buffers
+from strategies.protocol.encodings import encode_upload
+from strategies.protocol.global_model import GlobalModel
+from strategies.protocol.packets import (
+    Failure,
+    Packet,
+    RefusedError,
+    Reply,
+    digest,
+    prefixed,
+    printable,
+    under,
+)
+from strategies.protocol.spool import Spool
+from strategies.protocol.updates import Admitted
+from strategies.results import RoundResult
+from strategies.rules import CannotAggregateError, Rule
+from strategies.rules.updates import MOST_DIRECTIONS
+
+
+@dataclass(frozen=True)
+class Private(RoundProtocol):
+    """Secure aggregation: the server gets masked updates, and the auditor only the masks' seeds.
+
+    Attributes:
+        keys: This party's keys and secret draws.
+        fewest: The fewest devices that this party lets carry a step.
+    """
+
+    keys: Keyring
+    fewest: int = FEWEST
+
+    always_audited = True
+    allows_repeats = False  # two steps that shared one update would help to isolate it
+    reply_models = MOST_DIRECTIONS // 2  # a direction takes two bytes for each value
+
+    def __post_init__(self) -> None:
+        require_fewest(self.fewest)
+
+    def check_rule(self, rule: Rule) -> None:
+        if not rule.needs.runs_privately:
+            where = " in its own judge or aggregate" if rule.declared.runs_privately else ""
+            raise ValueError(
+                f"{rule.name} reads the updates' values{where}, and a private round masks them; "
+                "fedavg, fltrust and fl-oa-cone can run privately, as can subclasses that "
+                "override weigh in place of judge"
+            )
+
+    def check_model(self, size: int) -> None:
+        require_hidden(size)
+
+    def check_count(self, count: int) -> None:
+        if not self.fewest <= count <= MOST_DEVICES:
+            raise CannotAggregateError(
+                f"a private round needs from {self.fewest} to {MOST_DEVICES:,} updates, not {count}"
+            )
+
+    def check_key(self, is_auditor: bool) -> None:
+        (self.keys.secret_key if is_auditor else self.keys.public_key)()
+
+    def encoder(self, round_: int, model: GlobalModel) -> Encode:
+        occasion = Occasion(self.keys.run, round_, model)
+        masker = Masker(self.keys.public_key(), self.fewest)
+
+        def encode(update: Tensor, buffers: Buffers, device: int) -> Reply:
+            try:
+                rounding = self.keys.draw("rounding", round_, device)
+                return masker.mask(update, occasion, device, rounding)
+            except RefusedError as error:
+                return Failure(f"it cannot mask its update: {error}")
+
+        return encode
+
+    def revealed(self, round_: int, model: GlobalModel, replies: Replies) -> Replies:
+        occasion, key = Occasion(self.keys.run, round_, model), self.keys.secret_key()
+        return (
+            (
+                device,
+                encode_upload(unmasked(reply, occasion, device, key), model.buffers, "float32"),
+            )
+            for device, reply in replies
+            if isinstance(reply, Packet)
+        )
+
+    def admit(self, replies: Replies, model: GlobalModel, spool: Spool | None) -> Admitted:
+        return admit_all(replies, model.to("cpu"), spool=spool, admit=admit_share)
+
+    def consult(
+        self, rule: Rule, round_: int, updates: Admitted, ask: AskAuditors, result: RoundResult
+    ) -> Answer:
+        def read(row: int, columns: slice) -> np.ndarray:
+            return updates.row(row)[columns].numpy().view(np.uint32)
+
+        size, request = result.model.layout.size, AuditRequest(round_, rule.name, result.model, {})
+        common = request.pack()
+        first = common.with_header({"private": "directions"})
+        (directions,) = valid_replies(ask, first, partial(_read_directions, size), result).values()
+        # Drawn only now, when no device can change its share any more.
+        sketch = self.keys.draw("sketch", round_)
+        measured = measure(read, (len(updates), size), directions.numpy(), sketch)
+        header = {
+            "private": "verdict",
+            "run": self.keys.run,
+            "devices": updates.devices,
+            "fewest": self.fewest,
+            "sketch": sketch.hex(),
+            "directions": digest({"directions": directions}, {}),
+        }
+        seals = torch.stack([updates.row(k)[size:].clone() for k in range(len(updates))])
+        shares = prefixed("shares", {"seals": seals, "measured": torch.from_numpy(measured)})
+        second = Packet({**common.header, **header}, {**common.tensors, **shares})
+        reader = partial(_read_verdict, replace(request, uploads=updates.packets))
+        ((name, (answer, reply)),) = valid_replies(ask, second, reader, result).items()
+        result.verdicts = {name: reply.header}
+        result.record(updates.devices, answer.verdict)
+        if withheld := reply.header.get("withheld"):
+            raise CannotAggregateError(printable(withheld))
+        require_contributors(weights := reply.header["whole-weights"], self.fewest)
+        total = weighted_total(read, size, weights) + reply.tensors["masks"].numpy()
+        step = torch.from_numpy(total * reply.header["unit"]).float()
+        return replace(answer, step=step, buffers=under("buffer", reply.tensors))
+
+    def answer(self, auditor: Auditor, packet: Packet) -> Packet:
+        return answer_privately(auditor, packet, self.keys, self.fewest)
+
+
+def _read_directions(size: int, reply: Packet) -> Tensor:
+    """Their number bounds what the auditor learns about each update."""
+    found = reply.tensors.get("directions", torch.zeros(0, size, dtype=torch.int16))
+    if found.dtype != torch.int16 or found.shape[1:] != (size,) or len(found) > MOST_DIRECTIONS:
+        raise RefusedError(f"it must ask for at most {MOST_DIRECTIONS} directions of the model")
+    return found
+
+
+def _read_verdict(request: AuditRequest, reply: Packet) -> tuple[Answer, Packet]:
+    answer, model = request.read_answer(reply), request.model
+    if not reply.header.get("withheld"):
+        unit = reply.header.get("unit")
+        if not are_whole_weights(reply.header.get("whole-weights"), len(request.uploads)) or not (
+            isinstance(unit, float) and 0 < unit < math.inf
+        ):
+            raise RefusedError("the verdict's whole weights are malformed")
+        masks = {"masks": ((model.layout.size,), torch.int32)}
+        check_form(reply.tensors, masks | forms_of(prefixed("buffer", model.buffers)))
+        check_buffers(under("buffer", reply.tensors), model.to("cpu"))
+    return answer, reply
