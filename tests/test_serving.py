@@ -29,7 +29,8 @@ def dated(count, seed):
 @pytest.fixture
 def trained(floa, tmp_path):
     train, test = (saved(dated(300, seed), tmp_path / f"{seed}.csv") for seed in (0, 1))
-    return floa(f"dataset={train}", f"test-dataset={test}", "site-column=clinic", *CALM)
+    data = f"dataset={train}", f"test-dataset={test}", "site-column=clinic"
+    return floa(*data, "positive-class=Ill", *CALM)
 
 
 def predicted(run, file):

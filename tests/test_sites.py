@@ -191,24 +191,19 @@ def test_sites_with_images_share_their_classes(tmp_path):
     assert (data.test.inputs.unique().tolist(), data.sites.of_test.tolist()) == ([9], [2] * 4)
 
 
-def test_an_attack_that_nobody_asked_for_is_announced_also_after_resuming(floa, column):
+def test_no_site_attacks_unasked_and_all_train_also_after_resuming(floa, column):
     run = floa(*column, "root-size=30")
-    (warning,) = run.summary["warnings"]
-    assert "attack=none" in warning
-    assert run.output.index(warning) < run.output.index("round 1/")
     command("run", f"output-dir={run.folder}", "resume=true", "num-server-rounds=4")
-    assert (run.summary["rounds"], run.summary["warnings"]) == (4, [warning])
-    for asked in ("attack=sign-flip", "attack-fraction=0.5", "attack=none"):
-        assert floa(*column, "root-size=30", asked).summary["warnings"] == []
-    assert floa().summary["warnings"] == []
+    devices = pd.read_csv(run.folder / "devices.csv")
+    assert (devices.attacker.tolist(), devices.rounds.tolist()) == ([False] * 3, [4] * 3)
+    assert run.summary["warnings"] == []
 
 
 def test_a_sweep_takes_sites_and_runs_again_when_one_changes(sweep, files):
     text = f'sites = "{files}"\n'
     text += 'ignore-columns = ["age"]\nroot-size = 30\nnum-server-rounds = 2\n[grid]\nseed = [0]'
     first = sweep(text)
-    assert (first.code, len(first.ran), "attack=none" in first.output) == (0, 1, True)
-    assert "attack=none" in next(first.folder.glob("cells/*/summary.json")).read_text()
+    assert (first.code, [cell.settings.attack for cell in first.ran]) == (0, ["none"])
     assert sweep(text).ran == []
     file = files / "Zürich.csv"
     file.write_text(file.read_text().replace("Ill", "Fit", 1))
