@@ -78,3 +78,4 @@ nav:
       - Attacks: attacks.md
       - Data: data.md
       - The run folder: run-folder.md
+      - Changelog: CHANGELOG.md

@@ -15,6 +15,7 @@ _PROJECT = Path(__file__).parents[2]
 _IN_THE_NAVIGATION = {
     "README.md": "index.md",
     "CONTRIBUTING.md": "CONTRIBUTING.md",
+    "CHANGELOG.md": "CHANGELOG.md",
     "examples/README.md": "examples.md",
 }
 _RELATIVE_LINK = re.compile(r"(?<=\]\()[\w./-]+(?=[#)])")
