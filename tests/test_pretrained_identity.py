@@ -181,6 +181,11 @@ def served(monkeypatch, tmp_path):
     }.items():
         monkeypatch.setattr(huggingface_hub.constants, name, value)
     monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", endpoint)
+    template = huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE  # older versions copy it
+    monkeypatch.setattr(
+        huggingface_hub.file_download, "HUGGINGFACE_CO_URL_TEMPLATE", template, False
+    )
+    assert huggingface_hub.hf_hub_url("some/one", "config.json").startswith(endpoint)
     yield server
     server.shutdown()
     server.server_close()
@@ -254,7 +259,9 @@ def test_only_the_download_reaches_the_hub(served, has_safetensors):
     assert served.requests
     for path, agent in served.requests:
         listing = path.startswith(("/api/models/some/one/revision/", "/api/models/some/one/tree/"))
-        is_file = path.startswith("/some/one/resolve/") and path.endswith((".json", ".safetensors"))
+        is_file = path.startswith("/some/one/resolve/") and path.endswith(
+            (".json", ".txt", ".safetensors")
+        )
         assert listing or is_file or path == "/api/models/some/one"
         assert "torch" not in agent
 

@@ -43,7 +43,7 @@ def write_models(folder, positions=64):
     for name, model in made.items():
         model.save_pretrained(folder / name)
         write_tokenizer(folder / name, WORDS)
-    timm.models.save_for_hf(
+    timm.models._hub.save_for_hf(
         timm.create_model("test_resnet"), folder / "resnet", safe_serialization=True
     )
     return folder
