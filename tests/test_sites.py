@@ -203,7 +203,8 @@ def test_a_sweep_takes_sites_and_runs_again_when_one_changes(sweep, files):
     text = f'sites = "{files}"\n'
     text += 'ignore-columns = ["age"]\nroot-size = 30\nnum-server-rounds = 2\n[grid]\nseed = [0]'
     first = sweep(text)
-    assert (first.code, [cell.settings.attack for cell in first.ran]) == (0, ["none"])
+    assert (first.code, len(first.ran)) == (0, 1)
+    assert first.ran[0].settings.as_config()["attack"] == "none"
     assert sweep(text).ran == []
     file = files / "Zürich.csv"
     file.write_text(file.read_text().replace("Ill", "Fit", 1))
