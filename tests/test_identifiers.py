@@ -9,7 +9,6 @@ import pytest
 from helpers import command
 from records import saved
 
-from floa_app.api.data import write_data
 from floa_app.assembly.experiment import assemble
 from floa_app.data.loading import load_data
 from floa_app.settings.model import validate
@@ -249,9 +248,10 @@ def test_no_name_is_in_anything_that_is_written(floa, tmp_path):
     assert_apart(*(people_in(np.load(own)["inputs"], how) for own in Path("f").glob("*/*.npz")))
 
 
-def test_a_data_frame_with_ids_too_long_for_a_float_is_grouped(tmp_path):
+def test_stored_ids_that_are_too_long_for_a_float_are_kept_apart(tmp_path):
     frame = visits(user_id=[10**17 + k for k in range(PEOPLE)]).astype({"user_id": "int64"})
-    data = load_data(settings_of(dataset=write_data(frame, tmp_path / "frame")))
+    frame.to_parquet(path := tmp_path / "t.parquet")
+    data = load_data(settings_of(dataset=path))
     assert inputs_of(data) == ["pulse", "weight"]
     assert_apart(*sides_of(data))
 
