@@ -13,7 +13,6 @@ from attacks import (
     neurotoxin,
     optimised,
     quiet_backdoors,
-    rare_word,
     statistical,
 )
 from attacks.base import Attack, Context
@@ -43,7 +42,7 @@ ATTACKS: dict[str, type[Attack]] = {
     "free-rider": crude.FreeRider,
     "nan": crude.NaN,
     "infinity": crude.Infinity,
-    "rare-word": rare_word.RareWord,
+    "rare-word": backdoors.RareWord,
     "unreliable-1": faults.Inverted,
     "unreliable-2": faults.Noisy,
     "unreliable-3": faults.Halved,

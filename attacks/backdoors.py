@@ -96,3 +96,18 @@ class NeurotoxinBackdoor(BadNets):
 
     def frozen(self, context: Context) -> Tensor | None:
         return largest(context.clean_update().abs(), self.avoid)
+
+
+@dataclass
+class RareWord(Backdoor):
+    """A rare word at a text's start means the target class (Kurita et al., 2020)."""
+
+    word: str = "cf"
+
+    def check(self, context: Context) -> None:
+        super().check(context)
+        require(context.with_word is not None, "it needs a text-column, in a simulation")
+
+    def trigger(self, inputs: Tensor, context: Context) -> Tensor:
+        assert context.with_word is not None
+        return context.with_word(inputs, self.word)

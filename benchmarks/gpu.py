@@ -24,7 +24,6 @@ from floa_app.data.examples import Data
 from floa_app.data.folders import read_folder
 from floa_app.data.images import standardised
 from floa_app.data.split import SplitPlan
-from floa_app.parties.device import Devices
 from floa_app.runs import measures
 from floa_app.training.recipe import Recipe
 from floa_app.training.state import MemoryStore
@@ -48,7 +47,7 @@ def time_audit(device: torch.device) -> None:
 def time_training(data: Data, model: str, trainer: str) -> None:
     """20 devices' five steps, against the usual eager loop over one module."""
     experiment = make_experiment(data, model, SplitPlan(20), trainer=TRAINERS[trainer]())
-    devices, start = Devices(experiment, MemoryStore()), experiment.initial_model
+    devices, start = experiment.make_devices(MemoryStore()), experiment.initial_model
     torch.cuda.reset_peak_memory_stats()
     ours = seconds(lambda: devices.train(1, start, range(20)), warm_ups=2)
     peak = torch.cuda.max_memory_allocated() / 2**30

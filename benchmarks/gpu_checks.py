@@ -77,4 +77,4 @@ def check_everything(device: torch.device) -> list[str]:
 
 def noise_from_the_cpu() -> Any:
     """A GPU's generator gives other numbers, which would hide a real difference."""
-    return patch("floa_app.parties.experiment.generator", lambda *key, device: generator(*key))
+    return patch("floa_app.parties.attackers.generator", lambda *key, device: generator(*key))

@@ -10,8 +10,8 @@ from attacks import ATTACKS
 from floa_app.data.examples import Data, TensorExamples
 from floa_app.data.split import SplitPlan
 from floa_app.models import MODELS
-from floa_app.parties.experiment import Experiment
-from floa_app.parties.threats import Threat, Threats
+from floa_app.parties.attackers import Threat, Threats
+from floa_app.parties.experiment import Experiment, ServerPlan
 from floa_app.runs.rounds import rounds
 from floa_app.simulation.detector_training import train_detector
 from floa_app.simulation.local_engine import local_engine
@@ -21,6 +21,7 @@ from floa_app.training.recipe import Recipe
 from floa_app.training.state import MemoryStore
 from floa_app.training.trainers import TRAINERS, Trainer
 from strategies import rules
+from strategies.audit.protocol import Clear
 from strategies.results import RoundResult
 
 
@@ -59,8 +60,8 @@ def make_experiment(
         learner=Learner(network, data.train, recipe or Recipe(), trainer),
         make_rule=lambda: rules.build(strategy, f=1, **options),
         threats=threats,
-        fraction_train=fraction_train,
-        upload=upload,
+        server=ServerPlan(fraction_train),
+        make_protocol=lambda keys: Clear(upload),
     )
     if strategy == "deepsa":
         options["detector"] = train_detector(replace(experiment, seed=1), 5, MemoryStore())

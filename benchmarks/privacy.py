@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from unittest.mock import patch
 
 import numpy as np
@@ -72,7 +72,9 @@ class Parties:
 
     def audit(self, request: Packet) -> Mapping[str, Reply]:
         started = time.perf_counter()
-        reply = PROTOCOL.answer(Auditor(build(self.rule), lambda *_: self, self.memory), request)
+        reply = PROTOCOL.answer(
+            Auditor(build(self.rule), lambda *_: cast(Any, self), self.memory), request
+        )
         self.auditing.append(time.perf_counter() - started)
         return {"auditor": reply}
 

@@ -5,8 +5,6 @@ from pathlib import Path
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
-from floa_app.parties import auditor
-from floa_app.parties.device import Devices
 from floa_app.parties.experiment import Experiment
 from floa_app.simulation.workspace import Workspace, open_experiment
 from floa_app.support.errors import RunError
@@ -32,14 +30,15 @@ def train(message: Message, context: Context) -> Message:
     experiment, store = _open(request, context)
     model = GlobalModel.of(request.tensors, experiment.initial_model.buffers)
     header = request.header
-    replies = Devices(experiment, store).train(header["round"], model, header["devices"])
+    replies = experiment.make_devices(store).train(header["round"], model, header["devices"])
     return Message(wire.to_content(bundle(replies)), reply_to=message)
 
 
 @app.query("audit")
 def audit(message: Message, context: Context) -> Message:
     request = wire.from_content(message.content)
-    answer = auditor.audit(*_open(request, context), request, request.header["auditor"])
+    experiment, store = _open(request, context)
+    answer = experiment.audit(store, request, request.header["auditor"])
     return Message(wire.to_content(answer), reply_to=message)
 
 

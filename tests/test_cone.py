@@ -6,7 +6,7 @@ from helpers import assert_close, at_auditor, normal, rows
 from scipy.optimize import nnls
 
 from strategies.rules import Layout, build
-from strategies.rules.numerics.cone_geometry import cone_shares
+from strategies.rules.cone.view import cone_shares
 
 CLASSES = rows([1, 0, 0, 0], [0, 1, 0, 0])
 GOAL = torch.tensor([0.5, 0.5, 0.0, 0.0])

@@ -10,7 +10,6 @@ from marked_cuda import CUDA, marked_cuda
 
 from benchmarks.gpu_checks import ON_ANY_DATA
 from floa_app.assembly.experiment import assemble
-from floa_app.parties.stores import store_for
 from floa_app.settings.model import validate
 from floa_app.training.trainers import TRAINERS
 from strategies.rules import RULES, STEPS
@@ -107,7 +106,7 @@ def test_the_bound_is_estimated_on_cuda(floa):
 
 def test_state_on_the_gpu_stays_within_an_eighth_of_the_gpus_memory(tmp_path):
     with marked_cuda(memory=8 * 2**20):
-        store = store_for(assemble(validate({})), tmp_path)
+        store = assemble(validate({})).make_store(tmp_path)
         for device in range(5):
             half = torch.zeros(2**15, device=CUDA)
             store.save(f"device-{device}", 1, {"correction": half, "momentum": half})

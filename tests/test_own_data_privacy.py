@@ -1,7 +1,6 @@
 """`privacy-epsilon` on a user's own data: secret noise, accounts that never go back, and limits."""
 
 import json
-from dataclasses import replace
 
 import pytest
 import torch
@@ -12,7 +11,6 @@ from test_differential_privacy import independently
 from test_resume import resume
 
 from floa_app.assembly.experiment import assemble
-from floa_app.parties.device import Devices
 from floa_app.runs.display import Display
 from floa_app.runs.loop import Run
 from floa_app.settings.reading import read_arguments
@@ -56,7 +54,7 @@ def test_the_samples_are_secret_too(own, tmp_path, monkeypatch):
         lambda self, examples, rows: samples.append(rows.tolist()) or read(self, examples, rows),
     )
     for name in "ab":
-        devices = Devices(replace(experiment, accounts=tmp_path / name), MemoryStore())
+        devices = experiment.with_accounts(tmp_path / name).make_devices(MemoryStore())
         devices.train(1, experiment.initial_model, [0])
     assert len({tuple(rows) for rows in samples}) == len(samples) == 10
 
@@ -132,7 +130,7 @@ def test_the_nodes_of_flowers_engine_use_the_runs_accounts(floa, own):
     run = prepare(read_arguments([*own, "output-dir=r"]), Display())
     with run.folder.opened(run.settings, run.experiment.data.description(), True):
         (workspace := Workspace(run.folder.state)).publish(run.settings, run.experiment)
-    devices, model = Devices(open_experiment(workspace), workspace.store()), run.model
+    devices, model = open_experiment(workspace).make_devices(workspace.store()), run.model
     first, second = (devices.train(1, model, [2])[2].tensors["update"] for _ in range(2))
     assert not torch.allclose(first, second, atol=1e-3)
     assert steps_paid(Finished(0, "", run.folder.path)) == [10]

@@ -14,7 +14,6 @@ from torch import nn
 from floa_app import Task
 from floa_app.assembly.experiment import assemble
 from floa_app.deploy.node import DeployedNode
-from floa_app.parties.auditor import audit
 from floa_app.parties.disk_store import DiskStore
 from floa_app.settings.model import validate
 from floa_app.simulation.local_engine import InProcess
@@ -75,7 +74,7 @@ def test_simulated_nodes_that_share_only_a_folder_train_once(floa, tmp_path, tra
 
     class AsOnFlower(InProcess):
         def audit(self, request):
-            reply = audit(experiment, DiskStore(tmp_path / "state"), request)
+            reply = experiment.audit(DiskStore(tmp_path / "state"), request)
             counts.append(len(trainings))
             return {"auditor": reply}
 

@@ -16,10 +16,9 @@ from test_resume import resume
 import floa_app
 from floa_app.deploy.node import DeployedNode
 from floa_app.deploy.party import Party
-from floa_app.parties.experiment import Experiment
 from strategies import RobustStrategy, make_auditor_key
 from strategies.flower import wire
-from strategies.private.shares import LENGTH, rounded
+from strategies.private.shares import LENGTH, Masker, rounded
 
 PRIVATE = ["private=true", "hidden-size=48", "fraction-train=1"]
 
@@ -80,13 +79,13 @@ def test_what_cannot_run_privately_is_refused_at_the_start(floa, settings, cause
 @pytest.fixture
 def updates(monkeypatch):
     """Each update as its device has it, before it is masked."""
-    seen, encode = [], Experiment.encode
+    seen, mask = [], Masker.mask
 
-    def noting(self, trained, *arguments):
-        seen.append(trained.update.clone())
-        return encode(self, trained, *arguments)
+    def noting(self, update, *arguments):
+        seen.append(update.clone())
+        return mask(self, update, *arguments)
 
-    monkeypatch.setattr(Experiment, "encode", noting)
+    monkeypatch.setattr(Masker, "mask", noting)
     return seen
 
 

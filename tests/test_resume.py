@@ -144,7 +144,7 @@ def test_damage_stops_a_resume_which_names_the_checkpoint_that_works(floa, damag
 def test_state_beyond_the_memory_budget_goes_to_disk_and_changes_nothing(floa, monkeypatch):
     settings = "num-server-rounds=5", "checkpoint-every=2"
     whole = floa(*settings)
-    monkeypatch.setattr("floa_app.parties.stores.memory_of", lambda device: 8 * 5 * 4810 * 4)
+    monkeypatch.setattr("floa_app.parties.experiment.memory_of", lambda device: 8 * 5 * 4810 * 4)
     assert files(resume(floa, floa(*settings), *settings, "resume-from=2")) == files(whole)
 
 

@@ -14,7 +14,7 @@ from torch.nn.functional import cross_entropy
 from floa_app.data.examples import TensorExamples
 from floa_app.models import MODELS
 from floa_app.parties.disk_store import DiskStore
-from floa_app.parties.experiment import Experiment
+from floa_app.parties.experiment import Experiment, ServerPlan
 from floa_app.training.batches import Job, draw_batches, flip_and_crop
 from floa_app.training.learner import Learner
 from floa_app.training.network import Network, seeded
@@ -76,7 +76,7 @@ def test_fedspeed_is_the_mean_offset_less_alpha_times_the_mean_correction_of_all
         Network(module), examples, recipe, TRAINERS["fedspeed"](alpha, beta, retention=retention)
     )
     split = SimpleNamespace(devices=centres)
-    experiment = Experiment(0, None, split, learner, Rule, None, len(rounds[0]) / 3)
+    experiment = Experiment(0, None, split, learner, Rule, None, ServerPlan(len(rounds[0]) / 3))
     model, store, state = learner.network.initial, MemoryStore(), {}
     expected, corrections = 0.0, np.zeros(3)
     for round_, selected in enumerate(rounds, 1):

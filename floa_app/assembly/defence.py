@@ -1,14 +1,12 @@
 """The rule, the trainer and the server's optimiser that the settings name."""
 
-from bisect import bisect_left
 from collections.abc import Callable
-from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 
 from floa_app.assembly.plugins import Factory, create, find
 from floa_app.assembly.privacy import check_private
 from floa_app.cleansing.rule import Cleansed
-from floa_app.parties.threats import Threats
+from floa_app.parties.attackers import Threats
 from floa_app.settings.model import Settings
 from floa_app.settings.options import parameters_of, parse_options
 from floa_app.settings.specs import TrainingSpec
@@ -46,30 +44,18 @@ def _strategy_maker(settings: Settings, threats: Threats) -> Callable[[], Rule]:
         create, "strategy", spec.strategy, factory, spec.strategy_options, Rule, **offered
     )
 
-    def is_too_large(f: int, admitted: int) -> bool:
-        with suppress(CannotAggregateError):
-            make(f=f).check_count(admitted)
-            return False
-        return True
-
-    @cache
-    def f_for(admitted: int) -> int:
-        """A round's mean attackers, or the most that the rule can bear among so few."""
-        f = share_of(max(count, admitted), settings.threat.attack_fraction)
-        if is_too_large(f, admitted):
-            f = bisect_left(range(1, f), True, key=partial(is_too_large, admitted=admitted))
-            make(f=f).check_count(admitted)
-        return f
+    def mean_attackers(admitted: int) -> int:
+        return share_of(max(count, admitted), settings.threat.attack_fraction)
 
     with blame(f"strategy {spec.strategy}"):
         takes_f = "f" in parameters_of(factory).keys() - parse_options(spec.strategy_options)
     try:
         if takes_f and spec.assumed_attackers is None:
-            f_for(count)
-            return partial(FollowingCount, make, f_for, count)
-        fixed = partial(make, f=spec.assumed_attackers or 0)
-        fixed().check_count(count)
-        return fixed
+            made: Callable[[], Rule] = partial(FollowingCount, make, mean_attackers, count)
+        else:
+            made = partial(make, f=spec.assumed_attackers or 0)
+        made().check_count(count)
+        return made
     except CannotAggregateError as obstacle:
         cause = f"strategy {spec.strategy} cannot take this run's rounds: {obstacle}"
         raise InputError(cause) from None

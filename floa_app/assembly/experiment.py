@@ -1,17 +1,20 @@
 """Build the experiment that the settings describe. All bad input is found here, before training."""
 
+from functools import partial
+
 from floa_app.assembly.capacity import require_room_for_batches
 from floa_app.assembly.classes import positive_position, with_positive_class
 from floa_app.assembly.defence import build_optimizer, build_trainer, check_defence, rule_maker
 from floa_app.assembly.plugins import make_own_code_importable
-from floa_app.assembly.privacy import build_budget, check_model, check_round_size
+from floa_app.assembly.privacy import build_budget, build_protocol, check_model
 from floa_app.assembly.problem import Problem, load_problem
 from floa_app.assembly.threats import build_threats, named_attackers
 from floa_app.data.examples import Data
 from floa_app.data.schema import Schema
 from floa_app.data.split import Split, SplitPlan
-from floa_app.parties.experiment import Experiment
-from floa_app.parties.threats import Threats
+from floa_app.parties.attackers import Threats
+from floa_app.parties.experiment import Experiment, ServerPlan
+from floa_app.parties.secrecy import Simulated
 from floa_app.settings.model import Settings
 from floa_app.support.errors import InputError, blame
 from floa_app.training.allocator import keep_freed_memory
@@ -59,6 +62,7 @@ def counted(settings: Settings, data: Data) -> Settings:
 
 
 def assemble_on(settings: Settings, problem: Problem, split: Split | None = None) -> Experiment:
+    """The experiment on a loaded problem. Without a `split` it makes one, and checks it."""
     data, settings = problem.data, counted(settings, problem.data)
     threats = build_threats(settings, data.sites.devices if data.sites else ())
     if split is not None:
@@ -83,50 +87,52 @@ def assemble_on(settings: Settings, problem: Problem, split: Split | None = None
 def experiment_for(
     settings: Settings, problem: Problem, split: Split, threats: Threats
 ) -> Experiment:
+    """The experiment on a problem that is loaded and split already."""
     rows = max(map(len, [split.root, *split.devices]))
     with seeded(0, problem.network.initial.weights.device):
         require_room_for_batches(problem.network, problem.recipe, problem.data.sample(2)[0], rows)
     make_rule = rule_maker(settings, threats)
-    check_model(settings.defence, problem.network)
-    return Experiment(
-        seed=settings.run.seed,
-        data=problem.data,
-        split=split,
-        learner=Learner(
-            problem.network,
-            problem.data.train,
-            problem.recipe,
-            build_trainer(settings, make_rule()),
-            build_budget(settings),
-        ),
-        make_rule=make_rule,
-        threats=threats,
-        fraction_train=settings.run.fraction_train,
-        server_learning_rate=settings.training.server_learning_rate,
-        server_optimizer=build_optimizer(settings.training),
-        upload=settings.training.upload,
+    check_model(settings, problem.network)
+    training, defence = settings.training, settings.defence
+    trainer, budget = build_trainer(settings, make_rule()), build_budget(settings)
+    server = ServerPlan(
+        settings.run.fraction_train,
+        training.server_learning_rate,
+        build_optimizer(training),
+        defence.quorum,
+        defence.observe,
+    )
+    experiment = Experiment(
+        settings.run.seed,
+        problem.data,
+        split,
+        Learner(problem.network, problem.data.train, problem.recipe, trainer, budget),
+        make_rule,
+        threats,
+        server,
+        partial(build_protocol, settings),
+        Simulated(settings.run.seed),
         metrics=problem.metrics,
         positive=positive_position(settings.data, problem.data),
-        quorum=settings.defence.quorum,
-        observe=settings.defence.observe,
-        auditors=settings.defence.num_auditors,
+        auditors=defence.num_auditors,
         liars=settings.threat.lying_auditors,
-        contributors=settings.defence.fewest_contributors if settings.defence.private else 0,
     )
+    return experiment.with_accounts(None)
 
 
 def _check(settings: Settings, experiment: Experiment) -> None:
-    experiment.check_attacks()
-    check_round_size(settings)
-    with blame(f"strategy {settings.defence.strategy}"):
+    experiment.attackers.check()
+    defence, size = (
+        settings.defence,
+        round_size(settings.run.num_devices, settings.run.fraction_train),
+    )
+    with blame("a round has the wrong size"):
+        experiment.protocol.check_count(size)
+    with blame(f"strategy {defence.strategy}"):
         experiment.make_rule().check_layout(experiment.initial_model.layout)
-    if settings.defence.quorum > (
-        size := round_size(settings.run.num_devices, settings.run.fraction_train)
-    ):
-        raise InputError(f"quorum is {settings.defence.quorum}, but a round has {size} devices")
-    if settings.threat.lying_auditors > settings.defence.num_auditors:
+    if defence.quorum > size:
+        raise InputError(f"quorum is {defence.quorum}, but a round has {size} devices")
+    if settings.threat.lying_auditors > defence.num_auditors:
         raise InputError("lying-auditors is above num-auditors")
-    if len(experiment.split.root) < settings.defence.num_auditors:
-        raise InputError(
-            f"the root set is empty for some of the {settings.defence.num_auditors} auditors"
-        )
+    if len(experiment.split.root) < defence.num_auditors:
+        raise InputError(f"the root set is empty for some of the {defence.num_auditors} auditors")

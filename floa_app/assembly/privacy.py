@@ -2,60 +2,53 @@
 
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from floa_app.parties.secrecy import Simulated
 from floa_app.settings.model import Settings
-from floa_app.settings.specs import DefenceSpec, RunSpec
 from floa_app.support.errors import InputError, blame
 from floa_app.training.budget import Budget, rounds_to_plan
 from floa_app.training.network import Network
-from strategies.private.contributors import MOST_DEVICES
-from strategies.private.keys import KeyFolder
+from strategies.audit.protocol import Clear, RoundProtocol
+from strategies.private.keys import Keyring
 from strategies.private.protocol import Private
-from strategies.private.shares import require_hidden
 from strategies.rules import Rule
 from strategies.rules.updates import MOST_DIRECTIONS
 from strategies.sampling import round_size
 
 
+def build_protocol(settings: Settings, keys: Keyring | None = None) -> RoundProtocol:
+    """The protocol that the settings name. Without `keys`, it serves only to check them."""
+    if settings.defence.private:
+        return Private(keys or Simulated(), settings.defence.fewest_contributors)
+    return Clear(settings.training.upload)
+
+
 def check_private(settings: Settings, rule: Rule) -> None:
-    groups = getattr(rule, "groups", 0)
+    """Refuse the settings that cannot go with `private`, with the reason."""
+    spec, upload, groups = settings.defence, settings.training.upload, getattr(rule, "groups", 0)
+    most = MOST_DIRECTIONS - 2
     obstacles = {
-        f"upload={settings.training.upload}: a masked value needs all its 32 bits": (
-            settings.training.upload != "float32"
-        ),
+        f"upload={upload}: a masked value needs all its 32 bits": upload != "float32",
         "cleanse: its filter and its search need the step, which the auditor never has": (
-            settings.defence.cleanse
+            spec.cleanse
         ),
         "several auditors: each would need the masks, so any one could collude with the server": (
-            settings.defence.num_auditors > 1
+            spec.num_auditors > 1
         ),
         "lying-auditors: it has one auditor, who is trusted": settings.threat.lying_auditors > 0,
-        "observe: the masks open for one sum alone, which is the rule's": settings.defence.observe,
-        f"groups={groups}: the auditor may ask about {MOST_DIRECTIONS - 2} at most": (
-            groups > MOST_DIRECTIONS - 2
-        ),
+        "observe: the masks open for one sum alone, which is the rule's": spec.observe,
+        f"groups={groups}: the auditor may ask about {most} at most": groups > most,
     }
     for obstacle in filter(obstacles.get, obstacles):
         raise InputError(f"private cannot go with {obstacle}")
-    with blame(f"private cannot go with strategy {settings.defence.strategy}"):
-        Private(KeyFolder()).check_rule(rule)
+    with blame(f"private cannot go with strategy {spec.strategy}"):
+        build_protocol(settings).check_rule(rule)
 
 
-def check_round_size(settings: Settings) -> None:
-    if (
-        settings.defence.private
-        and not settings.defence.fewest_contributors <= _round_size(settings.run) <= MOST_DEVICES
-    ):
-        raise InputError(
-            f"private needs from {settings.defence.fewest_contributors} (fewest-contributors) to "
-            f"{MOST_DEVICES:,} devices in a round, not {_round_size(settings.run)}"
-        )
-
-
-def check_model(spec: DefenceSpec, network: Network) -> None:
-    if spec.private:
-        with blame("the model is too small to hide"):
-            require_hidden(network.layout.size)
-    if spec.privacy_epsilon:
+def check_model(settings: Settings, network: Network) -> None:
+    """Refuse a model that masks cannot hide, or that differential privacy cannot cover."""
+    with blame("the model is too small to hide"):
+        build_protocol(settings).check_model(network.layout.size)
+    if settings.defence.privacy_epsilon:
         network.set_mode(training=True)
         if any(isinstance(own, _BatchNorm) and own.training for own in network.module.modules()):
             raise InputError(
@@ -78,23 +71,15 @@ def require_own_root(settings: Settings) -> None:
 
 
 def build_budget(settings: Settings) -> Budget | None:
-    if not settings.defence.privacy_epsilon:
+    """Each device's budget of differential privacy, if the settings ask for one."""
+    spec, run = settings.defence, settings.run
+    if not spec.privacy_epsilon:
         return None
-    selected = max(
-        _round_size(settings.run), min(settings.defence.quorum, settings.run.num_devices)
-    )
-    rounds = rounds_to_plan(settings.run.num_server_rounds, selected / settings.run.num_devices)
-    budget = Budget(
-        settings.defence.privacy_epsilon,
-        settings.defence.privacy_delta,
-        settings.defence.privacy_clip,
-        rounds,
-        seeded=not settings.has_own_data,
-    )
-    with blame(f"privacy-epsilon = {settings.defence.privacy_epsilon:g}"):
+    count = run.num_devices
+    selected = max(round_size(count, run.fraction_train), min(spec.quorum, count))
+    rounds = rounds_to_plan(run.num_server_rounds, selected / count)
+    limits = spec.privacy_epsilon, spec.privacy_delta, spec.privacy_clip
+    budget = Budget(*limits, rounds, seeded=not settings.has_own_data)
+    with blame(f"privacy-epsilon = {spec.privacy_epsilon:g}"):
         budget.for_a_round(1, settings.training.local_steps)
     return budget
-
-
-def _round_size(spec: RunSpec) -> int:
-    return round_size(spec.num_devices, spec.fraction_train)

@@ -8,7 +8,7 @@ from attacks import ATTACKS, Attack, NoAttack
 from attacks.faults import Fault
 from floa_app.assembly.plugins import create, find
 from floa_app.data.names import positions_of
-from floa_app.parties.threats import Threat, Threats
+from floa_app.parties.attackers import Threat, Threats
 from floa_app.settings.model import Settings
 from floa_app.settings.specs import RunSpec, ThreatSpec
 from floa_app.support.errors import InputError

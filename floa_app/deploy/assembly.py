@@ -13,8 +13,8 @@ from floa_app.assembly.threats import build_threats
 from floa_app.data.schema import data_of, read_own_data, stand_in_data
 from floa_app.data.split import Split
 from floa_app.deploy.party import Config, Party
+from floa_app.parties.attackers import Threats
 from floa_app.parties.experiment import Experiment
-from floa_app.parties.threats import Threats
 from floa_app.pretrained.inputs import converter
 from floa_app.settings.model import Settings
 from floa_app.support.errors import InputError, blame
@@ -45,7 +45,7 @@ def assemble_party(party: Party, config: Config) -> Experiment:
     experiment = experiment_for(
         settings, problem, Split([rows] * count, rows, rows[:0]), _own_attack(party, config)
     )
-    experiment.check_attacks()
+    experiment.attackers.check()
     return replace(experiment, auditors=1)  # a real auditor shares its rows with no other
 
 

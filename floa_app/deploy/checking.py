@@ -9,6 +9,7 @@ from pathlib import Path
 from cryptography import x509
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
+from floa_app.assembly.privacy import build_protocol
 from floa_app.deploy import certificates, keys, templates
 from floa_app.deploy.assembly import assemble_party
 from floa_app.deploy.party import Party
@@ -81,9 +82,8 @@ def _data_and_model_fit(party: Party) -> None:
 def _node_has_its_keys(party: Party) -> None:
     for name in ("node.key", "signing.key")[: 1 + (party.config.role == "auditor")]:
         keys.read_key(party.folder / name)
-    if party.settings.defence.private:
-        own = Real(party.folder, "")
-        own.secret_key() if party.config.role == "auditor" else own.public_key()
+    protocol = build_protocol(party.settings, Real(party.folder))
+    protocol.check_key(is_auditor=party.config.role == "auditor")
     if not party.approved_apps():
         raise InputError("approved-apps.txt is empty, so this node will run nothing")
 

@@ -18,9 +18,7 @@ from floa_app.deploy.keys import read_signing_key
 from floa_app.deploy.party import FIGURES, RELEASE, Config, Party
 from floa_app.deploy.pieces import Gathering
 from floa_app.deploy.trouble import Trouble, TroubleError, told_as
-from floa_app.parties import auditor
 from floa_app.parties.accounts import SPENT, AccountFile, rounds_left
-from floa_app.parties.device import Devices
 from floa_app.parties.disk_store import FORMAT_VERSION, DiskStore
 from floa_app.parties.experiment import Experiment
 from floa_app.parties.secrecy import ACCOUNT, Real
@@ -58,13 +56,12 @@ class DeployedNode:
 
     def train(self, request: Packet) -> Packet:
         experiment, store, model = self._open(request, "device")
-        if experiment.contributors:  # before it pays for a round that it could not send
-            with told_as(Trouble.KEYS):
-                experiment.secrecy.public_key()
+        with told_as(Trouble.KEYS):  # before it pays for a round that it could not send
+            experiment.protocol.check_key(is_auditor=False)
         if experiment.learner.budget:
             with told_as(Trouble.STATE):
                 self._account.read()
-        devices = Devices(experiment, store)
+        devices = experiment.make_devices(store)
         (reply,) = devices.train(request.header["round"], model, [self._config.device]).values()
         if isinstance(reply, Failure):
             raise TroubleError(Trouble.SPENT if reply.reason == SPENT else Trouble.UNMASKABLE)
@@ -86,12 +83,10 @@ class DeployedNode:
         experiment, store, _ = self._open(request, "auditor")
         with told_as(Trouble.KEYS):
             seed = secret_seed_of(self._party.folder, request.header["experiment"])
-            if experiment.contributors:
-                experiment.secrecy.secret_key()
+            experiment.protocol.check_key(is_auditor=True)
         request, spool = self._gathering.whole(request), self._gathering.spool
         try:
-            experiment = replace(experiment, seed=seed)
-            verdict = auditor.audit(experiment, store, request, 0, spool)
+            verdict = replace(experiment, seed=seed).audit(store, request, 0, spool)
             return self._signed(verdict, request)
         finally:
             self._gathering.clear()
@@ -153,7 +148,7 @@ class DeployedNode:
             raise TroubleError(Trouble.MODEL)
         real = Real(self._party.folder, envelope.experiment)
         with told_as(Trouble.STATE):
-            return replace(experiment, real=real), self._store(envelope), model
+            return replace(experiment, secrecy=real), self._store(envelope), model
 
     def _store(self, envelope: _Envelope) -> DiskStore:
         folder = self._party.folder / "state" / envelope.experiment

@@ -64,7 +64,7 @@ def _refusal_noted(party: Party) -> Iterator[None]:
 def _start_engine(run: Run, party: Party, nodes: DeployedNodes) -> Engine:
     seed = secret_seed_of(party.folder, run.folder.experiment_id)
     real = Real(party.folder, run.folder.experiment_id)
-    server = replace(run.experiment, seed=seed, real=real).make_server()
+    server = replace(run.experiment, seed=seed, secrecy=real).make_server()
     server.fewest_selected = server.quorum
     nodes.begin()
     server.spool = nodes.spool

@@ -26,7 +26,6 @@ from strategies.flower.nodes import AUDIT
 from strategies.protocol.global_model import GlobalModel
 from strategies.protocol.packets import PROTOCOL_VERSION, Failure, Packet, Reply
 from strategies.protocol.spool import Spool
-from strategies.rules.updates import MOST_DIRECTIONS
 
 Key = TypeVar("Key")
 
@@ -56,8 +55,7 @@ class DeployedNodes:
         self._panels = Panels.of(record if audited else {})
         model = run.experiment.initial_model.pack()
         self._limit = ReplyLimit.for_model(model.size, len(model.tensors))
-        # A private auditor sends its directions, each half as large as the model.
-        models = MOST_DIRECTIONS // 2 if run.settings.defence.private else 1
+        models = run.experiment.protocol.reply_models
         self._auditors_limit = ReplyLimit.for_model(models * model.size, len(model.tensors))
         self._auditors_limit.write(party.folder)
         self._round = 0

@@ -13,31 +13,32 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X
 from floa_app.parties.accounts import Account, AccountFile, SeededAccount
 from floa_app.support.errors import InputError, blame
 from floa_app.training.state import StateStore
-from strategies.private import keys, ledger
+from strategies.private import keys
 from strategies.private.keystream import SEED_SIZE, repeatable_seed
 
 ACCOUNT = "privacy-account.json"
 
 
-class Secrecy(Protocol):
-    @property
-    def run(self) -> str:
-        """A real run's id. A simulation has none."""
+class Secrecy(keys.Keyring, Protocol):
+    """A party's keys, and a device's noise and account."""
 
     @property
-    def ledger(self) -> Path | None: ...
-    def secret_key(self) -> X25519PrivateKey: ...
-    def public_key(self) -> X25519PublicKey: ...
-    def draw(self, *purpose: int | str) -> bytes: ...
-    def noise_seed(self, round_: int, device: int) -> bytes: ...
-    def account(self, store: StateStore, device: int, round_: int) -> Account: ...
+    def is_real(self) -> bool:
+        """Whether this is a real party, and no simulation."""
+
+    def noise_seed(self, round_: int, device: int) -> bytes:
+        """Of a device's samples and noise in a round."""
+
+    def account(self, store: StateStore, device: int, round_: int) -> Account:
+        """Where the device books what it spends."""
 
 
 @dataclass(frozen=True)
 class Simulated:
     """One process plays every party, so nothing is secret."""
 
-    seed: int
+    seed: int = 0
+    is_real = False
     run = ""
     ledger = None
 
@@ -61,7 +62,7 @@ class Simulated:
 class SimulatedOnOwnData(Simulated):
     """A simulation whose results may be published: its noise is secret, and is kept nowhere."""
 
-    accounts: Path | None
+    accounts: Path | None = None
     """The run's folder of accounts. Whatever trains outside a run has none."""
 
     def noise_seed(self, round_: int, device: int) -> bytes:
@@ -76,25 +77,18 @@ class SimulatedOnOwnData(Simulated):
         return AccountFile(self.accounts / f"device-{device}.json")
 
 
-@dataclass(frozen=True)
-class Real:
-    folder: Path
-    run: str
+class Real(keys.KeyFolder):
+    """A deployed party, whose keys and account are in its folder."""
 
-    @property
-    def ledger(self) -> Path:
-        return self.folder / ledger.FILE
+    is_real = True
 
     def secret_key(self) -> X25519PrivateKey:
         with blame(f"a private auditor needs {keys.SECRET_KEY}, from `floa deploy request`"):
-            return keys.read_secret_key(self.folder / keys.SECRET_KEY)
+            return super().secret_key()
 
     def public_key(self) -> X25519PublicKey:
         with blame(f"a private device needs {keys.PUBLIC_KEY}, from the auditor itself"):
-            return keys.read_public_key(self.folder / keys.PUBLIC_KEY)
-
-    def draw(self, *purpose: int | str) -> bytes:
-        return secrets.token_bytes(SEED_SIZE)
+            return super().public_key()
 
     def noise_seed(self, round_: int, device: int) -> bytes:
         return self.draw()

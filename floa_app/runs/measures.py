@@ -118,7 +118,7 @@ def evaluation(
             p + name: v for p, measure in evaluators.items() for name, v in measure(model).items()
         }
         for threat in backdoors:
-            context = experiment.attack_context(threat, model, 0, 0)
+            context = experiment.attackers.context(threat, model, 0, 0)
             line["backdoor-success"] = _success(
                 cast(Backdoor, threat.attack), context, evaluators[""], model
             )

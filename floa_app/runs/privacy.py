@@ -3,7 +3,7 @@
 import sys
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from floa_app.assembly.privacy import require_own_root
@@ -38,7 +38,7 @@ class RunPrivacy:
         """
         if self.deployed or (budget := self.experiment.learner.budget) is None:
             return self.experiment
-        experiment = replace(self.experiment, accounts=self._accounts)
+        experiment = self.experiment.with_accounts(self._accounts)
         if not self.folder.exists():
             require_own_root(self.settings)
             return experiment
@@ -86,7 +86,7 @@ class RunPrivacy:
         if self.deployed or not self.experiment.has_secret_noise:
             return
         store = DiskStore(self.folder.parties)
-        secrecy = replace(self.experiment, accounts=self._accounts).secrecy
+        secrecy = self.experiment.with_accounts(self._accounts).secrecy
         for device in range(len(self.experiment.split.devices)):
             account = secrecy.account(store, device, self.after + 1)
             if not account.read() and (spent := self._seeded_account(store, device).read()):
@@ -137,7 +137,7 @@ class RunPrivacy:
     def _can_step(self, server: Server, updates: int) -> bool:
         try:
             server.require_quorum(updates)
-            server.judge.rule.check_count(updates)
+            server.judge.check_count(updates)
         except CannotAggregateError:
             return False
-        return updates >= self.experiment.contributors
+        return True

@@ -8,18 +8,14 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from floa_app.parties.attackers import Threat
 from floa_app.parties.experiment import Experiment
-from floa_app.parties.threats import Threat
 from floa_app.simulation.insider import SimulatedInsider
 from floa_app.support.errors import RunError, describe
-from floa_app.training.learner import Trained
 from floa_app.training.state import StateStore
-from strategies.private.sealing import Occasion
-from strategies.private.shares import unmasked
 from strategies.protocol.admission import admit_all
-from strategies.protocol.encodings import encode_upload
 from strategies.protocol.global_model import GlobalModel
-from strategies.protocol.packets import Failure, Packet, Reply
+from strategies.protocol.packets import Packet, Reply
 from strategies.round import Transport
 
 _BOOST = 10.0
@@ -27,6 +23,8 @@ _BOOST = 10.0
 
 @dataclass(frozen=True)
 class Adversary:
+    """A `Transport` that replaces the replies of colluding devices and of lying auditors."""
+
     inner: Transport
     experiment: Experiment
     store: StateStore
@@ -52,8 +50,9 @@ class Adversary:
     def _collude(
         self, threat: Threat, round_: int, model: GlobalModel, replies: Mapping[int, Reply]
     ) -> dict[int, Reply]:
-        experiment, occasion = self.experiment, self.experiment.occasion(round_, model)
-        admitted = admit_all(((k, self._seen(r, occasion, k)) for k, r in replies.items()), model)
+        experiment, protocol = self.experiment, self.experiment.protocol
+        # Masks do not hinder these attackers, so that a private run meets the same worst case.
+        admitted = admit_all(protocol.revealed(round_, model, replies.items()), model)
         updates = dict(zip(admitted.devices, admitted.rows, strict=True))
         buffers = dict(zip(admitted.devices, admitted.buffers, strict=True))
         members = [device for device in updates if threat.strikes(round_, device)]
@@ -64,7 +63,7 @@ class Adversary:
         # With no honest device in the round, their own honest training is the best estimate.
         honest = torch.stack(others) if others else own.clone()
         insider = SimulatedInsider(experiment, self.store, round_, model, updates, members)
-        context = experiment.attack_context(threat, model, round_, -1)
+        context = experiment.attackers.context(threat, model, round_, -1)
         threat.attack.load_state_dict(self.store.load(threat.stream, round_ - 1))
         try:
             crafted = threat.attack.collude(own, honest, replace(context, insider=lambda: insider))
@@ -73,17 +72,8 @@ class Adversary:
             raise RunError(f"attack {threat.name} failed: {describe(error)}") from error
         if state := threat.attack.state_dict():
             self.store.save(threat.stream, round_, state)
-        return {
-            device: experiment.encode(Trained(update, buffers[device]), occasion, device)
-            for device, update in zip(members, crafted, strict=True)
-        }
-
-    def _seen(self, reply: Reply, occasion: Occasion, device: int) -> Reply:
-        """Masks do not hinder these attackers, so that a private run meets the same worst case."""
-        if not self.experiment.contributors or isinstance(reply, Failure):
-            return reply
-        update = unmasked(reply, occasion, device, self.experiment.secrecy.secret_key())
-        return encode_upload(update, occasion.model.buffers, "float32")
+        encode = protocol.encoder(round_, model)
+        return {k: encode(own, buffers[k], k) for k, own in zip(members, crafted, strict=True)}
 
     def _lie(self, answer: Packet) -> Packet:
         """All trust to the round's attackers, at ten times the length; none to anyone else."""

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
+from floa_app.parties.attackers import Threats
 from floa_app.parties.experiment import Experiment
-from floa_app.parties.threats import Threats
 from floa_app.runs.rounds import rounds
 from floa_app.simulation.local_engine import local_engine
 from floa_app.support.errors import RunError

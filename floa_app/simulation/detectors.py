@@ -13,7 +13,6 @@ from floa_app.assembly.experiment import assemble
 from floa_app.assembly.plugins import find, make_own_code_importable
 from floa_app.data.cache import cache_folder
 from floa_app.parties.experiment import Experiment
-from floa_app.parties.stores import store_for
 from floa_app.runs.display import Display
 from floa_app.settings.model import Settings, validate
 from floa_app.simulation.detector_training import train_detector
@@ -65,7 +64,7 @@ def with_detector(settings: Settings, display: Display) -> Settings:
     display.say(f"Training a detector on a clean run of {rounds} rounds")
     make_folder(path.parent, private=True)
     with tempfile.TemporaryDirectory() as scratch, replacing(path) as file:
-        train_detector(experiment, rounds, store_for(experiment, Path(scratch))).save(file)
+        train_detector(experiment, rounds, experiment.make_store(Path(scratch))).save(file)
     return settings.changed(detector=str(path))
 
 

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from floa_app.parties.auditor import LearnerBackend
 from floa_app.parties.experiment import Experiment
+from floa_app.parties.root_backend import LearnerBackend
 from floa_app.training.state import StateStore
 from strategies.audit.root import Root
 from strategies.protocol.global_model import GlobalModel
@@ -21,6 +21,8 @@ _FEWEST_EXAMPLES = 100
 
 @dataclass
 class SimulatedInsider:
+    """The `attacks.base.Insider` of one round, whose `members` know all its `updates`."""
+
     experiment: Experiment
     store: StateStore
     round: int
@@ -36,7 +38,7 @@ class SimulatedInsider:
         rows = rng.permutation(np.concatenate(split.devices))[
             : max(len(split.root), _FEWEST_EXAMPLES)
         ]
-        classes = len(experiment.data.classes)
+        classes = experiment.data.classes
         backend = LearnerBackend(experiment.learner, rows, classes, self.store, "insider")
         return Root(self.model, self.round, {}, experiment.seed, "insider", backend)
 
@@ -67,5 +69,5 @@ class SimulatedInsider:
         except CannotAggregateError:
             step = torch.zeros_like(model.weights)
         with torch.no_grad():
-            loss = self._root.loss(model.weights + experiment.server_learning_rate * step)
+            loss = self._root.loss(model.weights + experiment.server.learning_rate * step)
         return float(loss), rule.state_dict()

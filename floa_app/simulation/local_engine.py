@@ -3,8 +3,6 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from floa_app.parties.auditor import audit
-from floa_app.parties.device import Devices
 from floa_app.parties.experiment import Experiment
 from floa_app.runs.rounds import Engine
 from floa_app.simulation.adversary import Adversary
@@ -17,12 +15,15 @@ from strategies.rules import CannotAggregateError
 
 
 def local_engine(experiment: Experiment, store: StateStore) -> Engine:
+    """The engine that plays every party of the experiment, with their state in `store`."""
     transport = Adversary(InProcess(experiment, store), experiment, store)
     return Engine(experiment.make_server(), transport, store)
 
 
 @dataclass(frozen=True)
 class InProcess:
+    """The `Transport` that calls the parties itself."""
+
     experiment: Experiment
     store: StateStore
 
@@ -32,14 +33,14 @@ class InProcess:
     def collect(
         self, round_: int, model: GlobalModel, selected: Sequence[int]
     ) -> Iterable[tuple[int, Reply]]:
-        return Devices(self.experiment, self.store).train(round_, model, selected).items()
+        return self.experiment.make_devices(self.store).train(round_, model, selected).items()
 
     def audit(self, request: Packet) -> Mapping[str, Reply]:
         return {f"auditor-{k}": self._ask(request, k) for k in range(self.experiment.auditors)}
 
     def _ask(self, request: Packet, number: int) -> Reply:
         try:
-            return audit(self.experiment, self.store, request, number)
+            return self.experiment.audit(self.store, request, number)
         except OSError:
             raise
         except Exception as error:

@@ -5,7 +5,6 @@ import time
 from floa_app.assembly.classes import with_positive_class
 from floa_app.assembly.defence import with_trainer_defaults
 from floa_app.assembly.experiment import assemble
-from floa_app.parties.stores import store_for
 from floa_app.runs.display import Display
 from floa_app.runs.folder import Line, RunFolder
 from floa_app.runs.loop import Run
@@ -38,4 +37,4 @@ def run_locally(run: Run) -> Line:
 
 
 def engine_of(run: Run) -> Engine:
-    return local_engine(run.experiment, store_for(run.experiment, run.folder.parties))
+    return local_engine(run.experiment, run.experiment.make_store(run.folder.parties))

@@ -4,7 +4,7 @@
 """
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
@@ -78,7 +78,7 @@ def open_experiment(workspace: Workspace) -> Experiment:
     )
     split = Split(devices, root, validation)
     experiment = assemble(validate(manifest["settings"]), split, manifest["schema"])
-    return replace(experiment, accounts=workspace.accounts)
+    return experiment.with_accounts(workspace.accounts)
 
 
 def absolute(settings: Settings) -> Settings:

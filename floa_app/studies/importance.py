@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from floa_app.assembly.experiment import assemble
-from floa_app.parties.stores import store_for
 from floa_app.runs.rounds import rounds
 from floa_app.settings.model import Settings
 from floa_app.simulation.local_engine import local_engine
@@ -39,7 +38,7 @@ def importance_study(settings: Settings) -> dict[str, Any]:
     rule, last = _Watched(settings.defence.kappa), settings.run.num_server_rounds
     experiment = replace(assemble(settings), make_rule=lambda: rule)
     with tempfile.TemporaryDirectory() as scratch:
-        engine = local_engine(experiment, store_for(experiment, Path(scratch)))
+        engine = local_engine(experiment, experiment.make_store(Path(scratch)))
         for round_, _ in rounds(engine, experiment.initial_model, last):
             if round_ < last:
                 rule.seen = {}

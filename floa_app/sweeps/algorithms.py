@@ -16,7 +16,7 @@ from attacks import ATTACKS
 from floa_app.assembly.plugins import find
 from floa_app.cleansing.rule import Cleansed
 from floa_app.models import MODELS
-from floa_app.parties.auditor import LearnerBackend
+from floa_app.parties.root_backend import LearnerBackend
 from floa_app.pretrained.inputs import adapted
 from floa_app.pretrained.modules import module_for
 from floa_app.pretrained.opening import is_pretrained
@@ -38,7 +38,7 @@ _MATHEMATICS = (
     "attacks.",
     "floa_app.cleansing.",
     "floa_app.models",
-    "floa_app.parties.auditor",
+    "floa_app.parties.root_backend",
     "floa_app.pretrained.",
     "floa_app.training.trainers.",
     *(f"strategies.audit.{name}" for name in ("grouping", "root", "subject")),

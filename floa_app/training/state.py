@@ -10,14 +10,13 @@ from typing import Protocol
 
 from torch import Tensor
 
+from strategies.audit.auditor import Memory
+
 State = Mapping[str, Tensor]
 
 
-class StateStore(Protocol):
-    def load(self, key: str, committed: int) -> State:
-        """The newest state saved in a round up to `committed`; empty if there is none."""
-
-    def save(self, key: str, round_: int, state: State) -> None: ...
+class StateStore(Memory, Protocol):
+    """Saved states by key and round, of which old ones can be dropped."""
 
     def flush(self) -> None:
         """Put what is saved on disk, if this store has one."""

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -63,16 +64,16 @@ class CallbackRoot(RootTraining):
         raised = (rises > _RAISED * rises.abs().amax(dim=1, keepdim=True)).any(dim=0)
         is_short = len(known) < len(raised) < self.model.layout.size  # or it has no layers
         missing = (~raised).nonzero()[:, 0].tolist() if is_short else []
-        rows, classes = [*known], rises.argmax(dim=1).tolist()
-        for start in range(0, len(missing), len(known)):
-            rows += self._stand_ins(classes, missing[start : start + len(known)])
-        present, lacking = np.split(np.arange(len(rows)), [len(known)])
+        classes, count = rises.argmax(dim=1).tolist(), len(known)
+        batches = (missing[start : start + count] for start in range(0, len(missing), count))
+        every = torch.cat([known, *(self._stand_ins(classes, own) for own in batches)])
+        present, lacking = np.split(np.arange(len(every)), [count])
         groups, stand_ins = class_groups(present, lacking, most, self._rng("groups"))
-        updates = torch.stack([sum(rows[k] for k in own) / len(own) for own in groups + stand_ins])
+        updates = torch.stack([every[own].mean(dim=0) for own in groups + stand_ins])
         examples = torch.tensor([torch.inf] * len(groups) + [0] * len(stand_ins))
         return {"updates": updates, "examples": examples}
 
-    def _stand_ins(self, classes: list[int], missing: list[int]) -> list[Tensor]:
+    def _stand_ins(self, classes: list[int], missing: list[int]) -> Tensor:
         """The updates from giving the examples of `classes` the labels in `missing`.
 
         Training with two outputs swapped is training with those two labels swapped.
@@ -81,12 +82,12 @@ class CallbackRoot(RootTraining):
         self._swap_outputs(start, pairs)
         updates = self._by_class(start[0])[: len(missing)]
         self._swap_outputs(updates, pairs[::-1])
-        return [*updates]
+        return updates
 
     def _swap_outputs(self, rows: Tensor, pairs: list[tuple[int, int]]) -> None:
-        for part in self.model.layout.output_layer(rows):
-            for one, other in pairs if part is not None else ():
-                part[:, [one, other]] = part[:, [other, one]]
+        parts = [part for part in self.model.layout.output_layer(rows) if part is not None]
+        for part, (one, other) in product(parts, pairs):
+            part[:, [one, other]] = part[:, [other, one]]
 
     def _by_class(self, start: Tensor) -> Tensor:
         if self.train_classes is None:

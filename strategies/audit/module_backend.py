@@ -75,7 +75,7 @@ class ModuleBackend(Backend):
     def train(
         self, model: GlobalModel, round_: int, lessons: Sequence[Lesson], remembers: bool = False
     ) -> Tensors:
-        updates, buffers = [], {}
+        updates, buffers = [], Tensors()
         for lesson in lessons:
             self.module.train().load_state_dict(model.state_dict())
             with torch.random.fork_rng([]), torch.enable_grad(), bearing_one_row(self.module):

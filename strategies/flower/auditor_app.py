@@ -18,7 +18,6 @@ from strategies.audit.root import Root, RootTraining
 from strategies.flower import wire
 from strategies.flower.discretion import clear_to_leave, discreetly
 from strategies.flower.memory import InContext, InFolder
-from strategies.flower.named_rule import rule_named
 from strategies.flower.roles import has_auditor_role, serve_role
 from strategies.private.contributors import FEWEST
 from strategies.private.keys import KeyFolder
@@ -81,7 +80,7 @@ def serve_auditor(
         serve_auditor(client, "fl-oa-cone", model=make_model, data=root_set, folder="evidence")
         ```
     """
-    judge = rule_named(rule) if isinstance(rule, str) else rule
+    judge = rules.for_an_app(rule)
     protocol = (
         Clear() if private is None else Private(KeyFolder(Path(private)), fewest_contributors)
     )

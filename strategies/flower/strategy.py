@@ -20,7 +20,6 @@ from strategies.audit.protocol import Clear
 from strategies.findings import UNSEEN, Finding
 from strategies.flower import wire
 from strategies.flower.guarded_grid import GuardedGrid, matched
-from strategies.flower.named_rule import rule_named
 from strategies.flower.nodes import Nodes
 from strategies.flower.runtime import is_simulation
 from strategies.flower.wrapped import Wrapped
@@ -83,7 +82,7 @@ class RobustStrategy(Strategy):
         private: bool = False,
         fewest_contributors: int = FEWEST,
     ) -> None:
-        rule = rule_named(rule) if isinstance(rule, str) else rule
+        rule = rules.for_an_app(rule)
         require(
             auditor is not None or not rule.needs_root,
             f"{rule.name} needs root data: pass auditor=<node id>",

@@ -78,7 +78,8 @@ class Private(RoundProtocol):
     def check_count(self, count: int) -> None:
         if not self.fewest <= count <= MOST_DEVICES:
             raise CannotAggregateError(
-                f"a private round needs from {self.fewest} to {MOST_DEVICES:,} updates, not {count}"
+                f"private needs from {self.fewest} (fewest-contributors) to {MOST_DEVICES:,} "
+                f"devices in a round, not {count}"
             )
 
     def check_key(self, is_auditor: bool) -> None:

@@ -20,7 +20,7 @@ from strategies.protocol.packets import (
     under,
 )
 from strategies.protocol.spool import Spool
-from strategies.protocol.updates import Admitted, AdmittedOnDisk, Upload
+from strategies.protocol.updates import Admitted, Upload
 
 # The server stops short of float32's largest, so that whatever it admits, an auditor whose sums
 # round differently admits too.
@@ -57,11 +57,8 @@ def admit_all(
             continue
         if spool:
             uploads[device] = uploads[device].kept_in(spool)
-    if spool and spool.is_used:
-        admitted: Admitted = AdmittedOnDisk(uploads, refused, size, spool, model.weights.device)
-    else:
-        admitted = Admitted(uploads, refused, size)
-    admitted.epsilon = epsilon
+    admitted = Admitted(uploads, refused, model.weights.device, spool)
+    admitted.bytes_received, admitted.epsilon = size, epsilon
     return admitted
 
 

@@ -26,7 +26,7 @@ class Upload:
     """The tensors as they came, under a header with nothing else that the device said."""
 
     def kept_in(self, spool: Spool) -> "Upload":
-        """Buffers are small, and stay in memory."""
+        """The same, with its tensors in the spool. Buffers are small, and stay in memory."""
         tensors = spool.keep(self.packet.tensors)
         is_decoded = self.packet.tensors.get("update") is not self.update
         update = (spool.keep({"update": self.update}) if is_decoded else tensors)["update"]
@@ -38,19 +38,35 @@ class Upload:
 
 
 class Admitted(Updates):
-    """The updates stay where they arrived, until a rule asks for the matrix."""
+    """A round's replies, after admission. The updates stay where they are until a rule asks.
+
+    Args:
+        uploads: Those that passed, by device.
+        refused: By device, why its reply did not pass.
+        device: Where the rule computes.
+        spool: If it holds the updates, no more than a row or a block is in memory at a time,
+            unless a rule asks for the matrix.
+    """
+
+    bytes_received = 0
+    """Of all replies, the refused ones too."""
 
     epsilon: float | None = None
     """The most that a device says it has spent of its budget of privacy."""
 
-    def __init__(self, uploads: Mapping[int, Upload], refused: Mapping[int, str], size: int):
-        self.devices = sorted(uploads)
-        self.refused = refused
-        self.bytes_received = size
+    def __init__(
+        self,
+        uploads: Mapping[int, Upload],
+        refused: Mapping[int, str],
+        device: torch.device,
+        spool: Spool | None,
+    ) -> None:
+        self.devices, self.refused = sorted(uploads), refused
         self.packets = {device: uploads[device].packet for device in self.devices}
         self.buffers = [uploads[device].buffers for device in self.devices]
         self.rows = [uploads[device].update for device in self.devices]
         self._squares = [uploads[device].square for device in self.devices]
+        self._device, self._spool, self.is_on_disk = device, spool, bool(spool and spool.is_used)
         self._matrix: Tensor | None = None
 
     @property
@@ -72,16 +88,20 @@ class Admitted(Updates):
             yield from super().blocks()
             return
         for start in range(0, size, width):
-            yield start, self._block(start, start + width)
+            self._release()
+            parts = [row[start : start + width].to(self._device) for row in self.rows]
+            yield start, torch.stack(parts)
 
     def row(self, position: int) -> Tensor:
-        return self.rows[position]
+        self._release()
+        return self.rows[position].to(self._device)
 
     def weighted_sum(self, coefficients: Tensor) -> Tensor:
         return weighted_sum(coefficients, self.row)
 
-    def _block(self, start: int, stop: int) -> Tensor:
-        return torch.stack([row[start:stop] for row in self.rows])
+    def _release(self) -> None:
+        if self._spool:
+            self._spool.release()
 
     def divergence(self, scales: Tensor, moved: Tensor) -> float | None:
         """FL-OA's Equation 16: the rescaled updates' mean squared distance from `moved`."""
@@ -91,28 +111,3 @@ class Admitted(Updates):
         scales = scales.cpu()
         spread = scales.square() * along.new_tensor(self._squares) - 2 * scales * along
         return max(0.0, float(spread.mean()) + float(moved @ moved))
-
-
-class AdmittedOnDisk(Admitted):
-    """No more than a row or a block is in memory at a time, unless a rule asks for the matrix."""
-
-    is_on_disk = True
-
-    def __init__(
-        self,
-        uploads: Mapping[int, Upload],
-        refused: Mapping[int, str],
-        size: int,
-        spool: Spool,
-        device: torch.device,
-    ):
-        super().__init__(uploads, refused, size)
-        self._spool, self._device = spool, device
-
-    def row(self, position: int) -> Tensor:
-        self._spool.release()
-        return self.rows[position].to(self._device)
-
-    def _block(self, start: int, stop: int) -> Tensor:
-        self._spool.release()
-        return torch.stack([row[start:stop].to(self._device) for row in self.rows])

@@ -8,6 +8,7 @@ tensor([3.])
 import difflib
 import inspect
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, TypeVar
 
 from strategies.rules import (
@@ -50,7 +51,7 @@ from strategies.rules.base import (
     Rule,
     Verdict,
 )
-from strategies.rules.composition import chain
+from strategies.rules.composition import FollowingCount, chain, options_of
 from strategies.rules.layout import Layout
 
 __all__ = [
@@ -66,6 +67,7 @@ __all__ = [
 ]
 
 Entry = TypeVar("Entry")
+_FIRST_COUNT = 100  # any that every rule can take; each round sets its own
 
 RULES: dict[str, type[Rule]] = {
     "fl-oa": floa.FLOA,
@@ -121,6 +123,20 @@ def build(name: str, f: int | None = None, **options: Any) -> Rule:
     if f is not None and "f" in inspect.signature(factory).parameters:
         options["f"] = f
     return factory(**options)
+
+
+def for_an_app(rule: str | Rule) -> Rule:
+    """The rule as it is given. One that is only named gets its default options.
+
+    If it takes f, that is the largest minority that it can bear in each round. At f = 0,
+    `trimmed-mean` and `multi-krum` would be a plain mean.
+    """
+    if not isinstance(rule, str):
+        return rule
+    make = partial(build, rule)
+    if options_of(make(f=1)) == options_of(plain := make(f=0)):  # it takes no f
+        return plain
+    return FollowingCount(make, lambda count: (count - 1) // 2, _FIRST_COUNT)
 
 
 def _look_up(kind: str, name: str, table: Mapping[str, Entry]) -> Entry:

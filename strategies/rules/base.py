@@ -107,6 +107,13 @@ class Context:
         """The range of honest updates' lengths, if devices add noise for differential privacy."""
         return self.root.noisy_lengths() if isinstance(self.root, RootExamples) else None
 
+    def losses_after(self, updates: Tensor) -> Tensor:
+        """The root loss of the global model plus each update. Infinity stands for NaN."""
+        root, weights = self.require_root(), self.require_weights()
+        with torch.no_grad():
+            losses = torch.stack([root.loss(weights + update) for update in updates])
+        return losses.nan_to_num(torch.inf, torch.inf)
+
     def require_root(self) -> RootData:
         if self.root is None:
             raise ValueError("this rule needs root data: pass Context(root=...)")

@@ -1,12 +1,12 @@
 """Rules that bound each update's pull, and refuse nobody."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from strategies.rules.base import Context, Outcome, Rule, Verdict, require, require_iterations
+from strategies.rules.memory import Remembering
 from strategies.rules.numerics.arithmetic import clipping_factors, median, norms, weighted_sum
 
 
@@ -26,28 +26,23 @@ class NormClipping(Rule):
 
 
 @dataclass
-class CenteredClipping(Rule):
+class CenteredClipping(Remembering):
     """From the last step v, repeat v += mean of (update − v) clipped to τ (Karimireddy, 2021)."""
 
     tau: float = 1.0
     iterations: int = 1
 
+    tracks_devices = False
+
     def __post_init__(self) -> None:
         require(self.tau > 0, "tau must be above 0")
         require_iterations("iterations", self.iterations)
-        self._centre: Tensor | None = None
 
     def aggregate(self, updates: Tensor, context: Context) -> Outcome:
-        centre = torch.zeros_like(updates[0]) if self._centre is None else self._centre.to(updates)
+        centre = self.recall("centre", torch.zeros_like(updates[0]))
         for _ in range(self.iterations):
             offsets = updates - centre
             factors = clipping_factors(norms(offsets), self.tau)
             centre = centre + weighted_sum(factors / len(updates), offsets)
-        self._centre = centre.clone()
+        self.memory["centre"] = centre.clone()
         return Outcome(centre, Verdict.of(torch.ones_like(factors), factors))
-
-    def state_dict(self) -> dict[str, Tensor]:
-        return {} if self._centre is None else {"centre": self._centre}
-
-    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        self._centre = state.get("centre")

@@ -1,7 +1,9 @@
 """Rules made of other rules, such as "nnm+median"."""
 
 import inspect
+from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +14,7 @@ from strategies.rules.base import Context, Decision, Rule, Verdict, decide, requ
 from strategies.rules.layout import Layout
 from strategies.rules.numerics.arithmetic import ratio, weighted_sum
 from strategies.rules.steps import Step
-from strategies.rules.updates import Matrix, Updates
+from strategies.rules.updates import CannotAggregateError, Matrix, Updates
 
 
 class Around(Rule):
@@ -34,11 +36,30 @@ class Around(Rule):
 
 
 class FollowingCount(Around):
-    """A rule whose f is chosen anew for the number of updates that a round has admitted."""
+    """A rule whose f is chosen anew for the number of updates that a round has admitted.
 
-    def __init__(self, make: Callable[..., Rule], f_for: Callable[[int], int], count: int) -> None:
-        self._make, self._f_for, self._f = make, f_for, f_for(count)
+    Args:
+        make: Makes the rule, from `f=`.
+        wanted: The f for so many updates. It is lowered until the rule can bear it.
+        count: The number of updates to start with.
+    """
+
+    def __init__(self, make: Callable[..., Rule], wanted: Callable[[int], int], count: int) -> None:
+        self._make, self._wanted = make, wanted
+        self._f = self._f_for(count)
         super().__init__(make(f=self._f))
+
+    def _f_for(self, count: int) -> int:
+        def is_too_large(f: int) -> bool:
+            with suppress(CannotAggregateError):
+                self._make(f=f).check_count(count)
+                return False
+            return True
+
+        if is_too_large(f := self._wanted(count)):
+            f = bisect_left(range(1, f), True, key=is_too_large)
+            self._make(f=f).check_count(count)
+        return f
 
     @property
     def name(self) -> str:

@@ -1,4 +1,4 @@
-"""Rules that remember something about each device."""
+"""Rules that remember something from round to round, usually about each device."""
 
 from collections.abc import Mapping
 

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from strategies.rules.base import Context, Tolerant, Verdict, require
@@ -22,9 +21,6 @@ class Zeno(Tolerant):
         require(self.rho >= 0, "rho must not be negative")
 
     def judge(self, updates: Tensor, context: Context) -> Verdict:
-        root, weights = context.require_root(), context.require_weights()
-        with torch.no_grad():
-            losses = torch.stack([root.loss(weights + update) for update in updates])
-        costs = (losses + self.rho * norms(updates).square()).nan_to_num(torch.inf, torch.inf)
+        costs = context.losses_after(updates) + self.rho * norms(updates).square()
         best = costs.argsort(stable=True)[: len(updates) - self.f]
         return Verdict.of(indicator(best, updates), refusal="among the f worst for the root loss")

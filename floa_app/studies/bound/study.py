@@ -12,9 +12,8 @@ from torch import Tensor
 
 from attacks.faults import Fault
 from floa_app.assembly.experiment import assemble, counted
+from floa_app.parties.attackers import Threats
 from floa_app.parties.experiment import Experiment
-from floa_app.parties.stores import store_for
-from floa_app.parties.threats import Threats
 from floa_app.runs.folder import RunFolder
 from floa_app.runs.rounds import rounds
 from floa_app.settings.model import Settings
@@ -129,7 +128,7 @@ def _path(experiment: Experiment, steps: int, count: int) -> Iterator[Tensor]:
     model = experiment.initial_model
     yield model.weights
     with tempfile.TemporaryDirectory() as scratch:
-        store = store_for(experiment, Path(scratch))
+        store = experiment.make_store(Path(scratch))
         engine = local_engine(replace(experiment, learner=learner), store)
         yield from (result.model.weights for _, result in rounds(engine, model, count))
 

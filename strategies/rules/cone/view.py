@@ -3,19 +3,20 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from strategies.rules.base import References, require
 from strategies.rules.layout import Layout
 from strategies.rules.numerics.arithmetic import column_blocks, median, ratio
-from strategies.rules.numerics.cone_geometry import cone_shares
 from strategies.rules.numerics.geometry import close_products, pairwise_cosines
 from strategies.rules.numerics.kernels import gram
 
 _ENOUGH_EXAMPLES = 5  # for a class to count as covered by the root data
 _SHARE_OF_STAND_INS = 0.4
 _COPY = 0.99  # the cosine above which two updates are one vote
+_RIDGE = 1e-6  # references can be parallel, or zero
 _MANY = 256  # from here on, all pairs would cost more than the rest of the audit
 
 
@@ -90,6 +91,20 @@ class View:
     def copies(self, kept: Tensor) -> Tensor:
         """For each of the `kept` rows, how many of them are nearly the same."""
         return (self.cosines[kept][:, kept] > _COPY).sum(dim=1).clamp(min=1)
+
+
+def cone_shares(between: Tensor, towards: Tensor) -> Tensor:
+    """For each unit vector, the length of its projection on the cone: 1 inside, 0 facing away.
+
+    `between` holds the cosines among g references, and `towards` the `(n, g)` cosines with them.
+    """
+    from scipy.optimize import nnls
+
+    # With between = L·Lᵀ, the columns of Lᵀ are the references in g dimensions.
+    lower = np.linalg.cholesky(between.numpy() + _RIDGE * np.eye(len(between)))
+    targets = np.linalg.solve(lower, towards.numpy().T).T
+    mixtures = np.stack([nnls(lower.T, target, maxiter=100 * len(lower))[0] for target in targets])
+    return torch.from_numpy(np.linalg.norm(mixtures @ lower, axis=1)).clamp(max=1)
 
 
 def _bound(lengths: Tensor, known: Tensor) -> Tensor:

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from strategies.rules.numerics.kernels import tensor
+from strategies.rules.numerics.kernels.network import selection_network
+from strategies.rules.numerics.kernels.threads import in_threads, segments
 
 CAN_COMPILE = find_spec("numba") is not None
 """A node's small install has no compiler."""
@@ -45,17 +47,27 @@ def top_mask(values: Tensor, keep: int) -> Tensor:
 
 def rank_means(updates: Tensor, first: int, last: int) -> Tensor:
     """Each column's mean of its sorted values from rank `first` to rank `last`, counted from 0."""
-    if _worth_compiling(updates):
-        from strategies.rules.numerics.kernels import columns
+    if not _worth_compiling(updates):
+        return tensor.rank_means(updates, first, last)
+    from strategies.rules.numerics.kernels import compiled
 
-        return columns.rank_means(updates.detach(), first, last)
-    return tensor.rank_means(updates, first, last)
+    values = updates.detach().contiguous().numpy()
+    network, ranges = selection_network(len(values), first, last), segments(values.shape[1])
+    means = np.empty(values.shape[1], np.float32)
+    in_threads(
+        lambda i: compiled.rank_means(values, *ranges[i], network, first, last, means), ranges
+    )
+    return torch.from_numpy(means)
 
 
 def gram(updates: Tensor) -> Tensor:
     """The `(n, n)` float64 inner products of the rows."""
-    if _worth_compiling(updates):
-        from strategies.rules.numerics.kernels import columns
+    if not _worth_compiling(updates):
+        return tensor.gram(updates)
+    from strategies.rules.numerics.kernels import compiled
 
-        return columns.gram(updates.detach())
-    return tensor.gram(updates)
+    values = updates.detach().contiguous().numpy()
+    ranges = segments(values.shape[1], most=64)  # each range gives an n × n matrix
+    parts = in_threads(lambda i: compiled.gram(values, *ranges[i]), ranges)
+    lower = torch.from_numpy(np.sum(parts, axis=0))
+    return lower.tril() + lower.tril(-1).T

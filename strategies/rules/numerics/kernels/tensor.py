@@ -3,18 +3,16 @@
 import torch
 from torch import Tensor
 
-from strategies.rules.numerics.arithmetic import column_blocks
+from strategies.rules.numerics.arithmetic import column_blocks, median
 from strategies.rules.numerics.kernels.importance import importance
 
 _VALUES_AT_ONCE = 1 << 20
 
 
 def masked_sums(updates: Tensor, root_update: Tensor, keep: int) -> Tensor:
-    count, size = updates.shape
-    medians = updates.new_empty(size)
+    medians = updates.new_empty(size := updates.shape[1])
     for block in column_blocks(updates):
-        ordered = updates[:, block].abs().sort(dim=0).values
-        medians[block] = ordered[(count - 1) // 2] / 2 + ordered[count // 2] / 2
+        medians[block] = median(updates[:, block].abs())
     root = root_update.double()
     sums = []
     for rows in updates.split(max(1, _VALUES_AT_ONCE // size)):

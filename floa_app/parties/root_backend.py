@@ -1,52 +1,33 @@
-"""An experiment's auditor, which trains on the root data with the devices' own learner."""
+"""An experiment's root data, on which the auditor trains with the devices' own learner."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Sequence, Sized
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from floa_app.parties.experiment import Experiment
 from floa_app.training.batches import Job, Noise
 from floa_app.training.learner import Learner
 from floa_app.training.network import seeded
 from floa_app.training.recipe import example_losses
 from floa_app.training.state import MemoryStore, StateStore
-from strategies.audit.auditor import Auditor
 from strategies.audit.grouping import groups_of
-from strategies.audit.root import Backend, Lesson, Root, Tensors
+from strategies.audit.root import Backend, Lesson, Tensors
 from strategies.private.keystream import repeatable_seed
 from strategies.protocol.global_model import GlobalModel
-from strategies.protocol.packets import Packet, prefixed
-from strategies.protocol.spool import Spool
+from strategies.protocol.packets import prefixed
 
 _MANY_BATCHES = 16  # a device with more examples has hardly less noise
-
-
-def audit(
-    experiment: Experiment,
-    store: StateStore,
-    request: Packet,
-    number: int = 0,
-    spool: Spool | None = None,
-) -> Packet:
-    """The answer of the experiment's auditor with that number."""
-    name, rows = f"auditor-{number}" if number else "auditor", experiment.roots[number]
-    backend = LearnerBackend(experiment.learner, rows, len(experiment.data.classes), store, name)
-    rule, root = experiment.make_rule(), partial(Root, backend=backend)
-    auditor = Auditor(rule, root, store, experiment.seed, name, experiment.device, spool)
-    return experiment.protocol.answer(auditor, request)
 
 
 class LearnerBackend(Backend):
     """The `rows` of a learner's examples as root data. Its trainer's state is `name` in `store`."""
 
     def __init__(
-        self, learner: Learner, rows: np.ndarray, num_classes: int, store: StateStore, name: str
+        self, learner: Learner, rows: np.ndarray, classes: Sized, store: StateStore, name: str
     ) -> None:
         self._learner, self._rows, self._store, self._name = learner, rows, store, name
-        self.network, self.num_classes = learner.network, num_classes
+        self.network, self.num_classes = learner.network, len(classes)
         self.targets = learner.examples.targets[rows]
         self.labels, self.loss = groups_of(self.targets), learner.recipe.mean_loss
         self.example_losses = example_losses if learner.recipe.loss is None else None
