@@ -33,7 +33,11 @@ class _Bounded(Attack):
 
 @dataclass
 class MinMax(_Bounded):
-    """As far out as no honest update is farther from it than two of them are apart."""
+    """As far out as no honest update is farther from it than two of them are apart.
+
+    Args:
+        direction: Against what to move: the standard deviation, the mean (`unit`), or its sign.
+    """
 
     def reach(self, centred: Tensor, away: Tensor) -> Tensor:
         along, room = (
@@ -45,7 +49,11 @@ class MinMax(_Bounded):
 
 @dataclass
 class MinSum(_Bounded):
-    """As far out as its squared distances sum to no more than some honest update's do."""
+    """As far out as its squared distances sum to no more than some honest update's do.
+
+    Args:
+        direction: As for `MinMax`.
+    """
 
     def reach(self, centred: Tensor, away: Tensor) -> Tensor:
         # A point at distance r from the mean has the sum n·r² + Σ‖centred‖².

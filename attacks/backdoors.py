@@ -12,7 +12,12 @@ _PARTS = 4
 
 @dataclass
 class Backdoor(Attack):
-    """Trains with a trigger and the target's label on a share of each batch."""
+    """Trains with a trigger and the target's label on a share of each batch.
+
+    Args:
+        target: The class that triggered inputs are to get.
+        share: The share of each batch that carries the trigger.
+    """
 
     target: int = 0
     share: float = 0.5
@@ -67,7 +72,11 @@ class BadNets(Backdoor):
 
 @dataclass
 class ModelReplacement(BadNets):
-    """BadNets, boosted so that it survives the averaging (Bagdasaryan et al., 2020)."""
+    """BadNets, boosted so that it survives the averaging (Bagdasaryan et al., 2020).
+
+    Args:
+        boost: The factor on the poisoned update.
+    """
 
     boost: float = 5.0
 
@@ -86,7 +95,11 @@ class DBA(BadNets):
 
 @dataclass
 class NeurotoxinBackdoor(BadNets):
-    """The original Neurotoxin (Zhang et al., 2022): BadNets, off the weights that move most."""
+    """The original Neurotoxin (Zhang et al., 2022): BadNets, off the weights that move most.
+
+    Args:
+        avoid: The share of the weights that it leaves alone: those that clean training moves most.
+    """
 
     avoid: float = 0.05
 
@@ -100,7 +113,11 @@ class NeurotoxinBackdoor(BadNets):
 
 @dataclass
 class RareWord(Backdoor):
-    """A rare word at a text's start means the target class (Kurita et al., 2020)."""
+    """A rare word at a text's start means the target class (Kurita et al., 2020).
+
+    Args:
+        word: The trigger.
+    """
 
     word: str = "cf"
 

@@ -117,6 +117,7 @@ def noise_like(values: Tensor, context: Context) -> Tensor:
 
 
 def uniform_like(values: Tensor, context: Context) -> Tensor:
+    """Uniform draws from [0, 1), of the same shape and on the same device."""
     draws = context.generator
     return torch.rand(values.shape, generator=draws, device=draws.device).to(values.device)
 
@@ -127,6 +128,7 @@ def agreed_draws() -> torch.Generator:
 
 
 def agreed_signs(like: Tensor) -> Tensor:
+    """Random signs of this shape, which are the same for all attackers in every round."""
     return (2 * torch.randint(2, like.shape, generator=agreed_draws()) - 1).to(like)
 
 
@@ -137,6 +139,7 @@ def largest(values: Tensor, share: float) -> Tensor:
 
 
 def squared_distances(rows: Tensor, others: Tensor) -> Tensor:
+    """Between each of `rows` and each of `others`, in float64."""
     return torch.cdist(
         rows.double(), others.double(), compute_mode="donot_use_mm_for_euclid_dist"
     ).square()

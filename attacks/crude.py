@@ -11,7 +11,11 @@ from attacks.gaussian import Gaussian
 
 @dataclass
 class Scaling(Attack):
-    """Send the honest update times `factor`."""
+    """Send the honest update times `factor`.
+
+    Args:
+        factor: Any number. A negative one also reverses the update.
+    """
 
     factor: float = 100.0
 
@@ -21,7 +25,11 @@ class Scaling(Attack):
 
 @dataclass
 class FreeRider(Gaussian):
-    """Contribute nothing, behind faint noise (Fraboni et al., 2021)."""
+    """Contribute nothing, behind faint noise (Fraboni et al., 2021).
+
+    Args:
+        std: The noise's standard deviation.
+    """
 
     std: float = 0.001
 

@@ -17,7 +17,11 @@ _ONE_IN_A_HUNDRED = 2.326  # of a standard normal
 
 @dataclass
 class Drift(Attack):
-    """Each real update carries the same vector of random signs."""
+    """Each real update carries the same vector of random signs.
+
+    Args:
+        ratio: That vector's length, over the real update's.
+    """
 
     ratio: float = 0.7
 

@@ -37,7 +37,11 @@ class FangKrum(Attack):
 
 @dataclass
 class FangTrimmedMean(Attack):
-    """Each weight lies beyond the honest extreme against the mean update, by a factor up to b."""
+    """Each weight lies beyond the honest extreme against the mean update, by a factor up to b.
+
+    Args:
+        b: The largest factor by which a weight passes that extreme.
+    """
 
     b: float = 2.0
 

@@ -9,7 +9,12 @@ from attacks.base import Attack, Context, noise_like, require
 
 @dataclass
 class Fault(Attack):
-    """Upload scale · model + N(0, noise²), in a round with `unreliable-probability`."""
+    """Upload scale · model + N(0, noise²), in a round with `unreliable-probability`.
+
+    Args:
+        scale: The factor on the whole model, from −1 to 1.
+        noise: The standard deviation of what is added to each weight.
+    """
 
     scale: float = 1.0
     noise: float = 0.0

@@ -10,7 +10,11 @@ from attacks.base import Attack, Context, largest, require, uniform_like
 
 @dataclass
 class SignFlip(Attack):
-    """Send the honest update times -scale."""
+    """Send the honest update times -scale.
+
+    Args:
+        scale: The reversed update's length, over the honest one's.
+    """
 
     scale: float = 1.0
 
@@ -23,7 +27,11 @@ class SignFlip(Attack):
 
 @dataclass
 class FocusedFlip(Attack):
-    """Flip the signs of a random share of the coordinates, as the FL-OA paper defines it."""
+    """Flip the signs of a random share of the coordinates, as the FL-OA paper defines it.
+
+    Args:
+        share: The share of the coordinates that are flipped.
+    """
 
     share: float = 0.5
 
@@ -46,7 +54,12 @@ class LabelFlip(Attack):
 
 @dataclass
 class Relabel(Attack):
-    """Trains with one class labelled as another, and is honest about the rest."""
+    """Trains with one class labelled as another, and is honest about the rest.
+
+    Args:
+        source: The class whose examples get the wrong label.
+        target: The label that they get.
+    """
 
     source: int = 0
     target: int = 1

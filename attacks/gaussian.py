@@ -9,7 +9,11 @@ from attacks.base import Attack, Context, noise_like, require
 
 @dataclass
 class Gaussian(Attack):
-    """Send independent draws from N(0, std²) in place of the update."""
+    """Send independent draws from N(0, std²) in place of the update.
+
+    Args:
+        std: The standard deviation of each value.
+    """
 
     std: float = 1.0
 

@@ -9,6 +9,7 @@ from attacks.base import Attack, Context, largest, require
 
 
 def unit(vectors: Tensor) -> Tensor:
+    """Each vector at length 1. A zero vector stays zero."""
     return torch.nn.functional.normalize(vectors, dim=-1, eps=1e-30)
 
 
@@ -19,7 +20,11 @@ def beside(covers: Tensor, payload: Tensor, ratio: float) -> Tensor:
 
 @dataclass
 class HiddenPayload(Attack):
-    """Each real update carries the same payload: training on wrong labels."""
+    """Each real update carries the same payload: training on wrong labels.
+
+    Args:
+        ratio: The payload's length, over the real update's.
+    """
 
     ratio: float = 1.0
 
@@ -32,7 +37,11 @@ class HiddenPayload(Attack):
 
 @dataclass
 class OneClass(Attack):
-    """All train correctly, but on the same class; in a regression, on a tenth of the range."""
+    """All train correctly, but on the same class; in a regression, on a tenth of the range.
+
+    Args:
+        target: That class, or that tenth.
+    """
 
     target: int = 0
 
@@ -42,7 +51,11 @@ class OneClass(Attack):
 
 @dataclass
 class OutsideMask(Attack):
-    """A good update inside FL-OA's mask, and the reversed one, as large as can be, outside."""
+    """A good update inside FL-OA's mask, and the reversed one, as large as can be, outside.
+
+    Args:
+        kappa: The share of the coordinates that it takes the mask to have.
+    """
 
     kappa: float = 0.3
 
@@ -78,7 +91,13 @@ class OutsideMask(Attack):
 
 @dataclass
 class Sleeper(Attack):
-    """Honest until round `wake`, to build a record; then the reversed update times `scale`."""
+    """Honest until round `wake`, to build a record; then the reversed update times `scale`.
+
+    Args:
+        wake: The first round in which it strikes.
+        every: From then on it strikes once in so many rounds.
+        scale: The reversed update's length, over the honest one's.
+    """
 
     wake: int = 80
     every: int = 1
@@ -102,7 +121,11 @@ class OnOffSleeper(Sleeper):
 
 @dataclass
 class HiddenFlip(Attack):
-    """Reverses all but the output layer, which then shows none of the cone audit's signs."""
+    """Reverses all but the output layer, which then shows none of the cone audit's signs.
+
+    Args:
+        scale: The factor on the reversed layers.
+    """
 
     scale: float = 1.0
 

@@ -9,7 +9,11 @@ from attacks.base import Attack, Context, largest, require
 
 @dataclass
 class Neurotoxin(Attack):
-    """Keep the update only where the global weights are among the largest; zero the rest."""
+    """Keep the update only where the global weights are among the largest; zero the rest.
+
+    Args:
+        share: The share of the coordinates that it keeps.
+    """
 
     share: float = 0.75
 

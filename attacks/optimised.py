@@ -23,6 +23,9 @@ class Optimised(Attack):
     An update is a cover (the real update, or training on data like the root's), a payload
     (wrong labels, the reversed honest mean, or one class), the payload's length and the whole
     update's. Each round tries the last winner and `trials` variations of it.
+
+    Args:
+        trials: How many variations it tries in each round.
     """
 
     trials: int = 3

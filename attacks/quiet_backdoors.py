@@ -14,7 +14,11 @@ _UNLEARNING_RATE = 0.01
 
 @dataclass
 class Blended(Backdoor):
-    """A faint random picture over the whole input (Chen et al., 2017)."""
+    """A faint random picture over the whole input (Chen et al., 2017).
+
+    Args:
+        opacity: The picture's share of each triggered input.
+    """
 
     opacity: float = 0.2
 
@@ -33,6 +37,9 @@ class Covert(Backdoor):
     """Made for `cleanse`: a shift of the whole input, along directions in which clean ones vary.
 
     So no filter by the inputs' covariance removes it, and no small patch resembles it.
+
+    Args:
+        directions: How many of the clean inputs' main directions the shift uses.
     """
 
     directions: int = 40
@@ -60,6 +67,9 @@ class A3FL(BadNets):
     """The square's colours are fitted each round (Zhang et al., 2023).
 
     They are to work on the global model, and on a copy that is trained to unlearn them.
+
+    Args:
+        steps: Gradient steps in fitting the colours.
     """
 
     steps: int = 10

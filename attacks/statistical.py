@@ -20,7 +20,11 @@ def spread(honest: Tensor) -> Tensor:
 
 @dataclass
 class ALIE(Attack):
-    """A little is enough (Baruch et al., 2019): all send mean - z · standard deviation."""
+    """A little is enough (Baruch et al., 2019): all send mean - z · standard deviation.
+
+    Args:
+        z: How many standard deviations the update lies below the mean.
+    """
 
     z: float = 1.5
 
@@ -30,7 +34,11 @@ class ALIE(Attack):
 
 @dataclass
 class IPM(Attack):
-    """Inner product manipulation (Xie et al., 2020): all send -factor · mean."""
+    """Inner product manipulation (Xie et al., 2020): all send -factor · mean.
+
+    Args:
+        factor: The reversed mean's length, over the honest mean's.
+    """
 
     factor: float = 2.0
 
@@ -43,7 +51,11 @@ class IPM(Attack):
 
 @dataclass
 class Mimic(Attack):
-    """All copy one honest update (Karimireddy et al., 2022): by default the most extreme."""
+    """All copy one honest update (Karimireddy et al., 2022): by default the most extreme.
+
+    Args:
+        target: The position of the honest update to copy. With −1, the round's most extreme.
+    """
 
     target: int = -1
 

@@ -20,12 +20,14 @@ serve_role(app)
 
 @app.query("prepare")
 def prepare(message: Message, context: Context) -> Message:
+    """Load the experiment, so that no round's timeout has to cover that."""
     _open(wire.from_content(message.content), context)
     return Message(wire.to_content(Packet()), reply_to=message)
 
 
 @app.train()
 def train(message: Message, context: Context) -> Message:
+    """Train the devices that the request names, and reply with all their updates."""
     request = wire.from_content(message.content)
     experiment, store = _open(request, context)
     model = GlobalModel.of(request.tensors, experiment.initial_model.buffers)
@@ -36,6 +38,7 @@ def train(message: Message, context: Context) -> Message:
 
 @app.query("audit")
 def audit(message: Message, context: Context) -> Message:
+    """Answer as the auditor that the request names."""
     request = wire.from_content(message.content)
     experiment, store = _open(request, context)
     answer = experiment.audit(store, request, request.header["auditor"])

@@ -12,7 +12,15 @@ from strategies.rules import Verdict
 
 @dataclass(frozen=True)
 class DeviceRecord:
-    """A reply that no rule saw has no score and no scale."""
+    """How one device fared in a round.
+
+    Attributes:
+        device: Its id, which in a Flower app is its node's.
+        weight: Its share of the step.
+        score: What the rule gave it. A reply that no rule saw has none.
+        scale: The factor on its update, likewise.
+        reason: Why it was refused, or anything else that needs explaining.
+    """
 
     device: int
     weight: float = 0.0
@@ -23,6 +31,8 @@ class DeviceRecord:
 
 @dataclass
 class RoundResult:
+    """The model after a round, and what happened in it. `records` has each device's part."""
+
     model: GlobalModel
     by_device: dict[int, DeviceRecord] = field(default_factory=dict)
     skipped: str = ""
@@ -49,6 +59,7 @@ class RoundResult:
 
     @classmethod
     def before_audit(cls, model: GlobalModel, updates: Admitted, observed: bool) -> "RoundResult":
+        """The result as far as admission decides it, with the model that the round started from."""
         reasons = {**dict.fromkeys(updates.devices, ""), **updates.refused}
         records = {
             device: DeviceRecord(device, reason=reasons[device]) for device in sorted(reasons)
@@ -68,6 +79,7 @@ class RoundResult:
         return list(self.by_device.values())
 
     def record(self, devices: Sequence[int], verdict: Verdict) -> None:
+        """Note the verdict on these devices' updates."""
         numbers = verdict.weights.tolist(), verdict.scores.tolist(), verdict.scales.tolist()
         for row in zip(devices, *numbers, verdict.reasons, strict=True):
             self.by_device[row[0]] = DeviceRecord(*row)
@@ -80,12 +92,15 @@ class RoundResult:
             self.by_device[record.device] = replace(record, reason=record.reason or reason)
 
     def explain_unjudged(self, reason: str) -> None:
+        """Give this reason to the devices that have neither a score nor a reason."""
         self.remark([record.device for record in self.records if record.score is None], reason)
 
     def weigh_equally(self, devices: Sequence[int]) -> None:
+        """Note that these devices' updates were averaged, whatever their scores."""
         for device in devices:
             self.by_device[device] = replace(self.by_device[device], weight=1 / len(devices))
 
     def skip(self, cause: str) -> None:
+        """Note why the model stays as it is."""
         self.skipped = cause
         self.explain_unjudged(cause)

@@ -38,7 +38,10 @@ class Transport(Protocol):
 def play_round(
     server: "Server", transport: Transport, round_: int, model: GlobalModel
 ) -> RoundResult:
-    """Whatever goes wrong, nothing is averaged unjudged: the model then stays as it is."""
+    """Select, collect, admit, judge and step, and return the new model with each device's record.
+
+    Whatever goes wrong, nothing is averaged unjudged: the model then stays as it is.
+    """
     selected = server.select(transport.devices(), round_)  # line 4
     replies = transport.collect(round_, model, selected)  # lines 5 to 10
     updates = server.judge.protocol.admit(replies, model, server.spool)
@@ -78,7 +81,16 @@ def combine(
 
 @dataclass
 class Server:
-    """The task server's choices, and what it remembers across rounds."""
+    """The task server's choices, and what it remembers across rounds.
+
+    Args:
+        judge: Gets the verdicts.
+        fraction_train: The share of the devices that train in a round.
+        fewest_selected: It selects at least so many.
+        quorum: A round with fewer admitted updates leaves the model as it is.
+        learning_rate: The factor on the step.
+        steps: Transforms of the rule's step, in their order.
+    """
 
     judge: Judge
     fraction_train: float = 1.0
@@ -91,11 +103,13 @@ class Server:
     _steps_state: State = field(default_factory=dict, init=False)
 
     def select(self, devices: Sequence[int], round_: int) -> list[int]:
+        """The devices that train in this round, sorted."""
         return select_devices(
             devices, self.fraction_train, self.judge.seed, round_, self.fewest_selected
         )
 
     def require_quorum(self, admitted: int) -> None:
+        """Raise `CannotAggregateError` if too few updates were admitted."""
         if not admitted:
             raise CannotAggregateError("no update was admitted")
         if admitted < self.quorum:
@@ -106,6 +120,7 @@ class Server:
     def step(
         self, model: GlobalModel, step: Tensor, buffers: Buffers, answer: Answer
     ) -> GlobalModel:
+        """The model after the transformed step. The transforms' state moves only if it does."""
         trusted = int(answer.verdict.scores.count_nonzero())
         step, state = apply_steps(self.steps, step, trusted, self._steps_state)
         weights = torch.add(model.weights, step, alpha=self.learning_rate)  # Equation 7
@@ -115,8 +130,10 @@ class Server:
         return GlobalModel(model.layout, weights, buffers).to(weights.device)
 
     def state_dict(self) -> dict[str, Tensor]:
+        """What its rule and its transforms remember, for a checkpoint."""
         return {**prefixed("rule", self.judge.rule.state_dict()), **self._steps_state}
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        """Restore what `state_dict` gave."""
         self.judge.rule.load_state_dict(under("rule", state))
         self._steps_state = {name: t for name, t in state.items() if not name.startswith("rule/")}

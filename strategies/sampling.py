@@ -13,12 +13,14 @@ def share_of(count: int, fraction: float) -> int:
 
 
 def round_size(count: int, fraction: float) -> int:
+    """How many of `count` devices train in a round: that fraction, and at least one."""
     return min(count, max(1, share_of(count, fraction)))
 
 
 def select_devices(
     devices: Sequence[int], fraction: float, seed: int, round_: int, fewest: int = 1
 ) -> list[int]:
+    """A round's random sample of the devices, sorted: at least `fewest`, if there are so many."""
     ordered = sorted(devices)
     drawn = torch.randperm(len(ordered), generator=generator(seed, "selection", round_))
     return sorted(

@@ -13,6 +13,7 @@ def derive_seed(*key: int | str) -> int:
 
 
 def generator(*key: int | str, device: torch.device | str = "cpu") -> torch.Generator:
+    """A generator that is seeded by `derive_seed` of the key."""
     return torch.Generator(device).manual_seed(derive_seed(*key))
 
 

@@ -10,6 +10,8 @@ State = Mapping[str, Tensor]
 
 
 class ServerStep(Protocol):
+    """A transform of the step, such as a server optimiser."""
+
     def __call__(self, step: Tensor, trusted: int, state: State) -> tuple[Tensor, State]:
         """The new step and this transform's new state, under names that no other uses.
 
@@ -21,6 +23,7 @@ class ServerStep(Protocol):
 def apply_steps(
     steps: Sequence[ServerStep], step: Tensor, trusted: int, state: State
 ) -> tuple[Tensor, State]:
+    """The step after each transform in turn, and all their new state."""
     for transform in steps:
         step, own = transform(step, trusted, state)
         state = {**state, **own}
@@ -32,6 +35,9 @@ class DriftCorrection:
     """The pooled correction: add the sum of all updates so far, over the number of devices.
 
     That is FedDyn's −h/α (Acar et al., 2021), with the rule's step in place of the mean update.
+
+    Args:
+        num_devices: All the federation's, selected or not.
     """
 
     num_devices: int

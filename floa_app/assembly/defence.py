@@ -94,6 +94,7 @@ def _alpha(spec: TrainingSpec, factory: Factory) -> float:
 
 
 def build_optimizer(spec: TrainingSpec) -> ServerStep:
+    """The server's optimiser that the settings name."""
     name, options = spec.server_optimizer, spec.server_optimizer_options
     return create("server-optimizer", name, OPTIMIZERS[name], options, object)
 

@@ -19,6 +19,8 @@ _BATCH = 24
 
 @dataclass(frozen=True)
 class Inspection:
+    """What the search found."""
+
     sizes: Tensor
     """For each class, the least of each kind of trigger that sends most other examples to it."""
     oddest: Triggers
@@ -28,18 +30,22 @@ class Inspection:
 
     @property
     def target(self) -> int:
+        """The class that the oddest trigger leads to."""
         return int(self.oddest.target)
 
     @property
     def kind(self) -> int:
+        """That trigger's position in `KINDS`."""
         return int(self.oddest.kind)
 
     @property
     def is_backdoor(self) -> bool:
+        """Whether that trigger is small enough, beside the other classes', to be a backdoor's."""
         return self.ratio < _ODD[self.kind]
 
 
 def inspect(subject: Subject) -> Inspection:
+    """Search for each class's smallest triggers, and compare their sizes."""
     draws = torch.Generator().manual_seed(0)
     groups = torch.arange(subject.num_classes).split(CLASSES_AT_ONCE)
     found = reduce(Triggers.followed_by, (_search(subject, g.tolist(), draws) for g in groups))

@@ -45,6 +45,7 @@ class Triggers:
         return Triggers(**{name: values[chosen] for name, values in vars(self).items()})
 
     def followed_by(self, others: "Triggers") -> "Triggers":
+        """These triggers, and then the others."""
         pairs = zip(vars(self).values(), vars(others).values(), strict=True)
         return Triggers(*(torch.cat([first.to(second), second]) for first, second in pairs))
 

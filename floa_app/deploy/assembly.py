@@ -23,6 +23,7 @@ from strategies.sampling import round_size
 
 
 def assemble_party(party: Party, config: Config) -> Experiment:
+    """The experiment as this party knows it, with only its own data."""
     settings, schema = party.settings, party.schema
     if settings.run.include:
         make_own_code_importable(settings.run.include)

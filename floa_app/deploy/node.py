@@ -44,6 +44,8 @@ class _BudgetQuery(BaseModel):
 
 
 class DeployedNode:
+    """The party whose folder the node's own config names."""
+
     def __init__(self, node_config: Mapping[str, Any]) -> None:
         if "party" not in node_config:
             raise TroubleError(Trouble.NOT_STARTED)
@@ -55,6 +57,7 @@ class DeployedNode:
         self._loaded: tuple[str, Experiment] | None = None
 
     def train(self, request: Packet) -> Packet:
+        """This device's update, from the request's model."""
         experiment, store, model = self._open(request, "device")
         with told_as(Trouble.KEYS):  # before it pays for a round that it could not send
             experiment.protocol.check_key(is_auditor=False)
@@ -80,6 +83,7 @@ class DeployedNode:
         return Packet({"rounds-left": left, "epsilon": epsilon})
 
     def audit(self, request: Packet) -> Packet:
+        """This auditor's signed answer, to a request whose earlier pieces `gather` has kept."""
         experiment, store, _ = self._open(request, "auditor")
         with told_as(Trouble.KEYS):
             seed = secret_seed_of(self._party.folder, request.header["experiment"])
@@ -92,6 +96,7 @@ class DeployedNode:
             self._gathering.clear()
 
     def gather(self, piece: Packet) -> Packet:
+        """Keep one piece of a request that is too large for one message."""
         self._check(piece, "auditor")
         self._gathering.add(piece)
         return Packet()

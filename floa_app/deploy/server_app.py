@@ -32,6 +32,7 @@ app = ServerApp()
 
 @app.main()
 def main(grid: Grid, context: Context) -> None:
+    """Play the run in the server's folder, from its last checkpoint if it has one."""
     party = Party(Path(str(context.run_config["party"])))
     with failures_logged(), _refusal_noted(party):
         settings = party.settings.changed(

@@ -54,6 +54,7 @@ class RunPrivacy:
 
     @property
     def to_play(self) -> int:
+        """How many rounds are left."""
         return self.settings.run.num_server_rounds - self.after
 
     def require_budget(self, left: Mapping[int, int], advice: str) -> None:

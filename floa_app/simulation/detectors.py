@@ -41,12 +41,14 @@ _NOT_OF_A_CLEAN_RUN = (
 
 
 def needs_detector(settings: Settings) -> bool:
+    """Whether the rule is `deepsa`, and the settings name no detector."""
     make_own_code_importable(settings.run.include)
     rule = find("strategy", settings.defence.steps_and_rule[-1], RULES)
     return rule is DeepSA and not settings.defence.detector_file
 
 
 def with_detector(settings: Settings, display: Display) -> Settings:
+    """The settings with a detector, if they need one. It is trained unless it is cached."""
     if not needs_detector(settings):
         return settings
     assemble(settings.changed(strategy="fedavg", strategy_options=""))  # bad input fails first

@@ -22,6 +22,8 @@ _LARGEST_REPLY = 1 << 27  # Ray holds several copies of a message at once
 
 
 class SharedNodes(Nodes):
+    """The `Transport` of a simulation on Flower. Any node can play any device."""
+
     def __init__(
         self, experiment: Experiment, grid: Grid, workspace: Workspace, timeout: float
     ) -> None:

@@ -33,8 +33,10 @@ def prepare(settings: Settings, display: Display) -> Run:
 
 
 def run_locally(run: Run) -> Line:
+    """Complete the run in this process, and return its summary."""
     return run.complete(lambda: engine_of(run))
 
 
 def engine_of(run: Run) -> Engine:
+    """The local engine, with the parties' state in the run's folder."""
     return local_engine(run.experiment, run.experiment.make_store(run.folder.parties))

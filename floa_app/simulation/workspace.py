@@ -29,10 +29,13 @@ NOT_SHARED = "put output-dir on a file system that all of the cluster's machines
 
 @dataclass(frozen=True)
 class Workspace:
+    """That folder, at `path`."""
+
     path: Path
 
     @property
     def manifest(self) -> Path:
+        """The file with the settings, the data's description and the import paths."""
         return self.path / "experiment.json"
 
     @property
@@ -41,6 +44,7 @@ class Workspace:
         return self.path.parents[1] / ACCOUNTS
 
     def store(self) -> DiskStore:
+        """The devices' and the auditors' state."""
         return DiskStore(self.path / "parties")
 
     def publish(self, settings: Settings, experiment: Experiment) -> None:

@@ -30,6 +30,13 @@ from strategies.rules.base import CHANGES
 
 @dataclass(frozen=True)
 class Answer:
+    """A verdict, with what the auditor found about the buffers.
+
+    Attributes:
+        verdict: On each update.
+        buffers_pass: For each update, whether its device's buffers may count.
+    """
+
     verdict: Verdict
     buffers_pass: Sequence[bool]
     step: Tensor | None = None
@@ -42,6 +49,16 @@ class Answer:
 
 @dataclass(frozen=True)
 class AuditRequest:
+    """What the server asks an auditor to judge.
+
+    Attributes:
+        round: Its number.
+        rule: The name of the rule that the server expects.
+        model: The global model that the updates start from.
+        uploads: By device, the bytes that the server admitted.
+        nonce: The verdict must repeat it, so that no old one passes.
+    """
+
     round: int
     rule: str
     model: GlobalModel
@@ -49,6 +66,7 @@ class AuditRequest:
     nonce: str = field(default_factory=lambda: secrets.token_hex(16))
 
     def pack(self) -> Packet:
+        """The request as one packet, which shares its tensors."""
         model, uploads = self.model.pack(), bundle(self.uploads)
         header = {
             "version": PROTOCOL_VERSION,
@@ -65,12 +83,14 @@ class AuditRequest:
 
     @classmethod
     def unpack(cls, packet: Packet) -> "AuditRequest":
+        """The inverse of `pack`."""
         packet.check_version()
         header = packet.header
         model = GlobalModel.unpack(packet)
         return cls(header["round"], header["rule"], model, unbundle(packet), header["nonce"])
 
     def pack_answer(self, answer: Answer, options: str) -> Packet:
+        """The reply to this request. `options` are those that the auditor's rule ran with."""
         header = {
             "version": PROTOCOL_VERSION,
             **self._identity(),
@@ -112,6 +132,7 @@ class AuditRequest:
 
 
 def read_verdict(header: Mapping[str, Any], count: int) -> Answer:
+    """The verdict on `count` updates in a header. Raises `RefusedError` if it is malformed."""
     try:
         verdict = Verdict(
             torch.tensor(header["scores"], dtype=torch.float64),

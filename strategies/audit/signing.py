@@ -45,6 +45,7 @@ def binding(request: Packet, spool: Spool | None = None) -> Binding:
 
 
 def sign(reply: Packet, bound_to: Binding, key: Ed25519PrivateKey) -> Packet:
+    """The reply with what it is bound to, its tensors' digest, and a signature of its header."""
     header = {**reply.header, **bound_to, "reply-digest": digest(reply.tensors, {})}
     return Packet(
         {**header, "signature": key.sign(_PURPOSE + canonical(header)).hex()}, reply.tensors
@@ -52,6 +53,7 @@ def sign(reply: Packet, bound_to: Binding, key: Ed25519PrivateKey) -> Packet:
 
 
 def check_signature(header: Mapping[str, Any], public: str) -> None:
+    """Raise `RefusedError` unless this OpenSSH Ed25519 key signed the header."""
     key = load_ssh_public_key(public.encode())
     signed = {name: value for name, value in header.items() if name != "signature"}
     try:

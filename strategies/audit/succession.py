@@ -10,10 +10,12 @@ _PURPOSE = b"floa auditor's next key 1\n"
 
 
 def endorse(old: Ed25519PrivateKey, new: str) -> str:
+    """The old key's signature of the new public key, in hexadecimal."""
     return old.sign(_PURPOSE + new.encode()).hex()
 
 
 def is_endorsed(old: str, new: str, endorsement: str) -> bool:
+    """Whether the `old` public key made this endorsement of the `new` one."""
     with suppress(InvalidSignature, ValueError):
         if isinstance(key := load_ssh_public_key(old.encode()), Ed25519PublicKey):
             key.verify(bytes.fromhex(endorsement), _PURPOSE + new.encode())

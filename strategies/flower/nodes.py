@@ -39,11 +39,13 @@ class Nodes:
             time.sleep(1)
 
     def devices(self) -> Sequence[int]:
+        """The nodes that were connected when the round began, less the auditor."""
         return self._connected
 
     def requests(
         self, round_: int, model: GlobalModel, selected: Sequence[int], content: RecordDict
     ) -> list[Message]:
+        """A training request with this content for each selected node."""
         self._requests = {n: wire.request(content, n, MessageType.TRAIN, round_) for n in selected}
         return list(self._requests.values())
 
@@ -53,19 +55,23 @@ class Nodes:
         return list(requests.values())
 
     def deliver(self, replies: Iterable[Message]) -> None:
+        """Hand over the replies that Flower's loop has collected."""
         self._replies = replies
 
     def collect(
         self, round_: int, model: GlobalModel, selected: Sequence[int]
     ) -> Iterator[tuple[int, Reply]]:
+        """Each delivered reply, under the node that was asked for it."""
         replies, self._replies = self._replies, ()
         for key, arrived in matched(self._requests, replies):
             yield key, wire.read_reply(arrived)
 
     def audit(self, request: Packet) -> Mapping[str, Reply]:
+        """The reply of the one auditor."""
         return {"the auditor": self.ask_auditor(request)}
 
     def ask_auditor(self, request: Packet) -> Reply:
+        """Send a request to the auditor's node, and wait for its reply."""
         assert self.auditor is not None
         request = request.with_header({"simulated": is_simulation(self._grid)})
         message = wire.request(wire.to_content(request), self.auditor, AUDIT)

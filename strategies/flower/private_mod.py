@@ -45,6 +45,11 @@ def private_mod(
         metrics: The names of the metrics that may leave in the clear, as one number each.
         fewest_contributors: The auditor leaves this device out of a step that fewer carry.
         buffers: As given to the strategy.
+
+    Example:
+        ```python
+        client = ClientApp(mods=[private_mod("keys/auditor.pub", metrics=["num-examples"])])
+        ```
     """
     require_fewest(fewest_contributors)
     require(not isinstance(metrics, str), f"metrics takes a list of names: [{metrics!r}]")

@@ -23,6 +23,8 @@ def has_auditor_role(context: Context) -> bool:
 
 
 def serve_role(app: ClientApp, is_auditor: Callable[[Context], bool] = has_auditor_role) -> None:
+    """Add the handler by which `find_auditor` asks a node whether it audits."""
+
     @app.query("role")
     def role(message: Message, context: Context) -> Message:
         def answer() -> Message:
@@ -35,6 +37,15 @@ def serve_role(app: ClientApp, is_auditor: Callable[[Context], bool] = has_audit
 
 def find_auditor(grid: Grid, timeout: float = 300.0) -> int:
     """The id of a simulation's auditor, found by asking the nodes, since their ids are random.
+
+    Args:
+        grid: The one that the `ServerApp` got.
+        timeout: Seconds to wait for the nodes to start.
+
+    Example:
+        ```python
+        strategy = RobustStrategy("fl-oa-cone", auditor=find_auditor(grid))
+        ```
 
     Raises:
         ValueError: On real nodes, where a device could claim the role and get every update.

@@ -118,6 +118,7 @@ class RobustStrategy(Strategy):
         self._warned: set[str] = set()
 
     def summary(self) -> None:
+        """Log the rule and the auditor."""
         log(INFO, "\t├──> Rule: %s", self._server.judge.rule.name)
         log(INFO, "\t└──> Auditor: %s", self._nodes.auditor)
 
@@ -140,6 +141,7 @@ class RobustStrategy(Strategy):
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
+        """The round's training requests, for a sample of the nodes that leaves out the auditor."""
         _refuse_privacy_wrappers()
         state, rule = arrays.to_torch_state_dict(), self._server.judge.rule
         self._types = {name: tensor.dtype for name, tensor in state.items()}
@@ -162,6 +164,7 @@ class RobustStrategy(Strategy):
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        """Admit, judge and combine the replies. The arrays are None if the model stays as it is."""
         self._nodes.deliver(replies := list(replies) if self._wrapped else replies)
         result = play_round(self._server, self._transport, server_round, self._model)
         self.last_round = result
@@ -196,6 +199,7 @@ class RobustStrategy(Strategy):
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
+        """Requests to evaluate, if `fraction_evaluate` or the strategy in `around` wants any."""
         if self._wrapped:
             self._evaluating = self._wrapped.requests(
                 "evaluate", server_round, arrays, config, grid
@@ -214,6 +218,7 @@ class RobustStrategy(Strategy):
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
     ) -> MetricRecord | None:
+        """The median of each metric that most replies have, or what `around` makes of them."""
         reported = defaultdict(list)
         if self._evaluating:
             arrived = [found for _, found in matched(self._evaluating, replies)]

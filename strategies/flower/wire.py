@@ -37,6 +37,7 @@ def request(
 
 
 def to_content(packet: Packet) -> RecordDict:
+    """A packet as a message's content: its header as JSON, and its tensors as arrays."""
     arrays = {name: _to_array(t, packet.received.get(name)) for name, t in packet.tensors.items()}
     header = ConfigRecord({"json": json.dumps(packet.header)})
     return RecordDict({HEADER: header, ARRAYS: ArrayRecord(arrays)})
@@ -49,6 +50,7 @@ def _to_array(tensor: Tensor, received: bytes | None) -> Array:
 
 
 def from_content(content: RecordDict) -> Packet:
+    """The inverse of `to_content`. Raises `RefusedError` for content that is malformed."""
     records = list(content.array_records.values())
     if len(records) > 1:
         raise RefusedError(f"has {len(records)} array records, expected one")
@@ -107,6 +109,7 @@ def read_array(name: str, array: Array) -> Tensor:
 
 
 def read_reply(arrived: RecordDict | Failure) -> Reply:
+    """The packet in a reply, or a failure that says why it cannot be read."""
     try:
         return arrived if isinstance(arrived, Failure) else from_content(arrived)
     except RefusedError as error:

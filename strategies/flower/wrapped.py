@@ -29,6 +29,8 @@ class _Devices:
 
 
 class Wrapped:
+    """The strategy that was given as `around`. It never sees the auditor's node."""
+
     def __init__(self, inner: object, auditor: int | None) -> None:
         require(
             isinstance(inner, FedAvg) and not isinstance(inner, QFedAvg),

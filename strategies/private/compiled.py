@@ -12,6 +12,7 @@ def add(
     tables: np.ndarray,
     products: np.ndarray,
 ) -> None:
+    """Add a share to its sketches' `tables`, and to its `products` with the directions."""
     for k in range(len(tables)):
         table, own = tables[k], places[k]
         for j in range(len(values)):

@@ -15,6 +15,7 @@ _TOTAL = 1 << 14  # so that a weighted sum of shares does not wrap around
 
 
 def require_fewest(fewest: int) -> None:
+    """Raise `ValueError` unless a party may ask for so many contributors."""
     require(
         FEWEST <= fewest <= MOST_DEVICES,
         f"fewest_contributors must be from {FEWEST} to {MOST_DEVICES:,}",
@@ -30,6 +31,7 @@ def largest_part(fewest: int | np.ndarray) -> float | np.ndarray:
 
 
 def require_contributors(weights: Sequence[int], fewest: int) -> None:
+    """Raise `CannotAggregateError` unless `fewest` devices carry the step, none too much of it."""
     if np.count_nonzero(weights) < fewest:
         raise CannotAggregateError(
             f"too few devices would carry the step, and a private one needs {fewest}"
@@ -42,6 +44,7 @@ def require_contributors(weights: Sequence[int], fewest: int) -> None:
 
 
 def are_whole_weights(weights: object, count: int) -> bool:
+    """Whether an auditor sent `count` whole weights, under which no sum of shares wraps around."""
     return (
         isinstance(weights, list)
         and len(weights) == count

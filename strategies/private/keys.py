@@ -69,6 +69,11 @@ def make_auditor_key(folder: str | Path) -> Path:
 
     Returns:
         The file with the public half, which the auditor gives to each device's owner.
+
+    Example:
+        ```python
+        public = make_auditor_key("keys")  # keys/auditor.pub
+        ```
     """
     secret, public = Path(folder, SECRET_KEY), Path(folder, PUBLIC_KEY)
     if not secret.exists():
@@ -82,12 +87,14 @@ def make_auditor_key(folder: str | Path) -> Path:
 
 
 def read_secret_key(path: Path) -> X25519PrivateKey:
+    """The X25519 key in a PEM file."""
     if not isinstance(key := load_pem_private_key(path.read_bytes(), None), X25519PrivateKey):
         raise ValueError(f"{path} holds no X25519 key")
     return key
 
 
 def read_public_key(path: Path) -> X25519PublicKey:
+    """The X25519 public key in a PEM file."""
     text = path.read_text(encoding="utf-8-sig")
     if not isinstance(key := load_pem_public_key(text.encode()), X25519PublicKey):
         raise ValueError(f"{path} holds no X25519 public key")

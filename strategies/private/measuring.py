@@ -63,6 +63,7 @@ def _add(
 
 
 def weighted_total(read: Read, size: int, weights: Sequence[int]) -> np.ndarray:
+    """The sum of the rows times their whole weights, modulo 2³², as int32."""
     total, lock = np.zeros(size, np.uint32), Lock()
 
     def add_rows(rows: Sequence[int]) -> None:

@@ -20,6 +20,8 @@ SEALED_WORDS = (32 + _CONTENT.size + 16) // 4
 
 @dataclass(frozen=True)
 class Secret:
+    """What a device seals to the auditor."""
+
     seed: bytes
     """Of the mask."""
     length: float
@@ -45,10 +47,12 @@ class Occasion:
         return digest(self.model.pack().tensors, {})
 
     def seal(self, secret: Secret, device: int, key: X25519PublicKey) -> bytes:
+        """Encrypt a device's secret to the auditor's key, for this occasion alone."""
         content = _CONTENT.pack(secret.seed, secret.length, secret.fewest)
         return _SUITE.encrypt(content, key, self._label(device))
 
     def open(self, sealed: bytes, device: int, key: X25519PrivateKey) -> Secret:
+        """The secret. Raises `RefusedError` if it was sealed for anything else."""
         try:
             return Secret(*_CONTENT.unpack(_SUITE.decrypt(sealed, key, self._label(device))))
         except InvalidTag:

@@ -51,13 +51,23 @@ def rounded(vector: Tensor, length: int, seed: bytes) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Masker:
+    """Masks a device's updates.
+
+    Attributes:
+        auditor: The key to which it seals each mask's seed.
+        fewest: How many devices its owner wants in a step.
+    """
+
     auditor: X25519PublicKey
     fewest: int = FEWEST
 
     def mask(
         self, update: Tensor, occasion: Occasion, device: int, rounding: bytes | None = None
     ) -> Packet:
-        """The mask is always fresh. It cancels exactly, so a simulation fixes `rounding` alone."""
+        """The masked update and its seal. `rounding` seeds the rounding to whole numbers.
+
+        The mask is always fresh. It cancels exactly, so a simulation fixes `rounding` alone.
+        """
         require_hidden(len(update))
         length = float(norm(update))
         check_update(update, length * length)
@@ -67,6 +77,7 @@ class Masker:
     def mask_values(
         self, values: np.ndarray, length: float, occasion: Occasion, device: int
     ) -> Packet:
+        """Mask an update that is in whole numbers already, and claim `length` for it."""
         seed = secrets.token_bytes(SEED_SIZE)
         sealed = occasion.seal(Secret(seed, length, self.fewest), device, self.auditor)
         share = values - Keystream(seed).words(len(values), "<i4")
@@ -76,7 +87,7 @@ class Masker:
 
 
 def admit_share(packet: Packet, model: GlobalModel) -> Upload:
-    """Any values of the right form may be a share. Only the audit can tell."""
+    """Check a masked update's form. Any values may be a share, and only the audit can tell."""
     packet.check_version()
     if packet.header.get("holds") != "share":
         raise RefusedError("it is not masked, and this run is private")

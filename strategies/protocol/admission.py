@@ -108,10 +108,12 @@ def _read_weights(
 
 
 def forms_of(tensors: Mapping[str, Tensor]) -> Expected:
+    """Each tensor's shape and type, by name."""
     return {name: (tuple(tensor.shape), tensor.dtype) for name, tensor in tensors.items()}
 
 
 def check_form(tensors: Mapping[str, Tensor], expected: Expected) -> None:
+    """Raise `RefusedError` unless the names, shapes and types are just those expected."""
     if missing := expected.keys() - tensors.keys():
         raise RefusedError(f"lacks the tensor {min(missing)!r}")
     if extra := tensors.keys() - expected.keys():
@@ -124,6 +126,7 @@ def check_form(tensors: Mapping[str, Tensor], expected: Expected) -> None:
 
 
 def check_update(update: Tensor, square: float, largest: float = LARGEST_SQUARE) -> None:
+    """Raise `RefusedError` if the update is zero, or its squared norm is not below `largest`."""
     if not square < largest:
         raise RefusedError(_OVERFLOWS if update.isfinite().all() else _HOLDS_NAN)
     if square == 0 and not update.any():
@@ -131,6 +134,7 @@ def check_update(update: Tensor, square: float, largest: float = LARGEST_SQUARE)
 
 
 def check_buffers(buffers: Mapping[str, Tensor], model: GlobalModel) -> None:
+    """Raise `RefusedError` for a buffer that is not finite, or a negative variance."""
     for name, buffer in buffers.items():
         # An attention mask holds -inf by design, and in the global model too.
         if not (buffer.isfinite() | (buffer == model.buffers[name])).all():

@@ -15,12 +15,21 @@ Expected = dict[str, tuple[tuple[int, ...], torch.dtype]]
 
 
 class Encoding(Protocol):
-    def encode(self, update: Tensor) -> dict[str, Tensor]: ...
-    def decode(self, tensors: Mapping[str, Tensor]) -> Tensor: ...
-    def expected(self, size: int) -> Expected: ...
+    """A way to send a `(d,)` update."""
+
+    def encode(self, update: Tensor) -> dict[str, Tensor]:
+        """The tensors that travel, by name."""
+
+    def decode(self, tensors: Mapping[str, Tensor]) -> Tensor:
+        """The float32 update, from tensors of the expected form."""
+
+    def expected(self, size: int) -> Expected:
+        """That form, for an update of so many values."""
 
 
 class Float32:
+    """Sent as it is."""
+
     def encode(self, update: Tensor) -> dict[str, Tensor]:
         return {"update": update}
 

@@ -30,6 +30,7 @@ class Packet:
     """The bytes behind those tensors that arrived in a message, to send them on without a copy."""
 
     def with_header(self, more: Mapping[str, Any]) -> "Packet":
+        """The same packet, with these keys added to its header or replaced."""
         return replace(self, header={**self.header, **more})
 
     @property
@@ -39,6 +40,7 @@ class Packet:
         return len(json.dumps(self.header)) + tensors
 
     def check_version(self) -> None:
+        """Raise `RefusedError` if the header names another version of the protocol."""
         version = self.header.get("version", PROTOCOL_VERSION)
         if version != PROTOCOL_VERSION:
             raise RefusedError(f"protocol version {version!r}, expected {PROTOCOL_VERSION}")
@@ -65,6 +67,7 @@ def canonical(content: Mapping[str, Any]) -> bytes:
 
 
 def digest(tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> str:
+    """The SHA-256 of a header and of tensors' names, types, shapes and bytes."""
     forms = {name: [str(tensor.dtype), list(tensor.shape)] for name, tensor in tensors.items()}
     total = hashlib.sha256(canonical({"header": header, "tensors": forms}))
     for name in sorted(tensors):
@@ -75,6 +78,7 @@ def digest(tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> str:
 
 
 def prefixed(prefix: str, tensors: Mapping[str, Value]) -> dict[str, Value]:
+    """The same values, with `prefix/` before each name."""
     return {f"{prefix}/{name}": tensor for name, tensor in tensors.items()}
 
 

@@ -39,6 +39,7 @@ class Spool:
 
     @property
     def is_used(self) -> bool:
+        """Whether anything of this round is on disk."""
         return bool(self._files)
 
     def keep(self, tensors: Mapping[str, Tensor], at_once: bool = False) -> Mapping[str, Tensor]:
@@ -49,6 +50,7 @@ class Spool:
         return {name: t if self._holds(t) else self._write(t) for name, t in tensors.items()}
 
     def release(self) -> None:
+        """Let go of the pages that have been read. The tensors stay valid."""
         for file in self._files:
             file.pages.madvise(mmap.MADV_DONTNEED)
 

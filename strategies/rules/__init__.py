@@ -114,7 +114,12 @@ STEPS: dict[str, type[steps.Step]] = {
 def build(name: str, f: int | None = None, **options: Any) -> Rule:
     """The rule of that name, after any steps, as in "arc+nnm+median".
 
-    `f`, the number of attackers assumed, is ignored by rules that need none.
+    `f`, the number of attackers assumed, is ignored by rules that need none. Each of the
+    `options` goes to the parts that have a parameter of that name.
+
+    >>> import torch
+    >>> build("arc+median", f=1)(torch.tensor([[1.0], [2.0], [100.0]])).step
+    tensor([2.])
     """
     *before, last = name.split("+")
     factory = chain(

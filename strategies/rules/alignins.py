@@ -19,7 +19,12 @@ from strategies.rules.numerics.kernels.tensor import top_mask
 
 @dataclass
 class AlignIns(Rule):
-    """Keep updates whose cosine with the model, and agreement in sign, are near the median's."""
+    """Keep updates whose cosine with the model, and agreement in sign, are near the median's.
+
+    Args:
+        share: The share of an update's largest values whose signs are compared with the majority's.
+        radius: How many standard deviations from the median still pass.
+    """
 
     share: float = 0.3
     radius: float = 1.0

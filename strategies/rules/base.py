@@ -27,6 +27,7 @@ class References:
 
     @property
     def known(self) -> Tensor:
+        """Which of them come from real examples of their classes, and are no stand-ins."""
         return self.examples > 0
 
 
@@ -86,7 +87,16 @@ def usual_length(lengths: Tensor, noisy: tuple[float, float]) -> Tensor:
 
 @dataclass(frozen=True)
 class Context:
-    """What a rule may know about the round, besides the updates."""
+    """What a rule may know about the round, besides the updates.
+
+    Attributes:
+        devices: The id of each update's device.
+        round: The round's number, from 1.
+        weights: The `(d,)` global model.
+        layout: Where each layer lies in the weights, and in an update.
+        generator: For the rule's random draws, so that a seed repeats a run.
+        root: The root data, for a rule that runs at the auditor.
+    """
 
     devices: Sequence[int] = ()
     round: int = 1
@@ -115,11 +125,13 @@ class Context:
         return losses.nan_to_num(torch.inf, torch.inf)
 
     def require_root(self) -> RootData:
+        """The root data. Raises `ValueError` if there is none."""
         if self.root is None:
             raise ValueError("this rule needs root data: pass Context(root=...)")
         return self.root
 
     def require_weights(self) -> Tensor:
+        """The `(d,)` global model. Raises `ValueError` if there is none."""
         if self.weights is None:
             raise ValueError("this rule needs the global model: pass Context(weights=...)")
         return self.weights
@@ -146,7 +158,12 @@ class Verdict:
 
     @classmethod
     def of(cls, scores: Tensor, scales: Tensor | None = None, refusal: str = "") -> "Verdict":
-        """A verdict that gives `refusal` as the reason for every score of 0."""
+        """A verdict that gives `refusal` as the reason for every score of 0. Scales default to 1.
+
+        >>> verdict = Verdict.of(torch.tensor([3, 1, 0]), refusal="too long")
+        >>> verdict.weights.tolist(), verdict.reasons
+        ([0.75, 0.25, 0.0], ['', '', 'too long'])
+        """
         scores = scores.double()
         return cls(
             scores,
@@ -156,7 +173,12 @@ class Verdict:
 
     @classmethod
     def passing(cls, tests: Mapping[str, Tensor], scales: Tensor | None = None) -> "Verdict":
-        """A score of 1 for passing every test. The keys say what it means to fail."""
+        """A score of 1 for passing every test. The keys say what it means to fail.
+
+        >>> lengths = torch.tensor([0.1, 1.0, 9.0])
+        >>> Verdict.passing({"too short": lengths > 0.5, "too long": lengths < 2}).reasons
+        ['too short', '', 'too long']
+        """
         passed = torch.stack(list(tests.values()), dim=1)
         reasons = [
             next((why for why, ok in zip(tests, row, strict=True) if not ok), "")
@@ -174,6 +196,7 @@ class Verdict:
         return weighted_sum(self.weights * self.scales, updates)
 
     def check(self, count: int) -> None:
+        """Raise `ValueError` unless this is a valid verdict on `count` updates."""
         if not self.scores.shape == self.scales.shape == (count,) or len(self.reasons) != count:
             raise ValueError(f"a verdict needs {count} scores, scales and reasons")
         if len(self.findings) not in (0, count) or any(k not in FINDINGS for k, _ in self.findings):
@@ -314,7 +337,11 @@ def decide(rule: Rule, updates: Updates, context: Context) -> Decision:
 
 @dataclass
 class Tolerant(Rule):
-    """A rule that is told f, the number of attackers to expect in a round."""
+    """A rule that is told f, the number of attackers to expect in a round.
+
+    Args:
+        f: The number of attackers that it should bear.
+    """
 
     f: int = 0
 
@@ -334,6 +361,7 @@ class Tolerant(Rule):
 
 
 def require_matrix(updates: Tensor) -> None:
+    """Raise `ValueError` unless this is an `(n, d)` floating-point tensor with some values."""
     if updates.ndim != 2 or 0 in updates.shape or not updates.is_floating_point():
         raise ValueError(
             "updates must be a floating-point tensor of shape (n, d) that is not empty, "
@@ -342,7 +370,7 @@ def require_matrix(updates: Tensor) -> None:
 
 
 def require(condition: bool, message: str) -> None:
-    """Check an option."""
+    """Raise `ValueError` with this message unless the condition holds. It is for options."""
     if not condition:
         raise ValueError(message)
 

@@ -15,7 +15,11 @@ _MOST_REFITS = 50
 
 @dataclass
 class BOBA(Tolerant):
-    """Fit a subspace to the updates; average the projections that are mixtures of the classes."""
+    """Fit a subspace to the updates; average the projections that are mixtures of the classes.
+
+    Args:
+        p_min: The most negative share of a class that an admitted mixture may have.
+    """
 
     p_min: float = -0.5
 

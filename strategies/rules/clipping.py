@@ -12,7 +12,11 @@ from strategies.rules.numerics.arithmetic import clipping_factors, median, norms
 
 @dataclass
 class NormClipping(Rule):
-    """The mean of the updates clipped to `bound` (Sun et al., 2019); 0 means the median norm."""
+    """The mean of the updates clipped to `bound` (Sun et al., 2019); 0 means the median norm.
+
+    Args:
+        bound: The largest norm. With 0, each round's median.
+    """
 
     bound: float = 0.0
 
@@ -27,7 +31,12 @@ class NormClipping(Rule):
 
 @dataclass
 class CenteredClipping(Remembering):
-    """From the last step v, repeat v += mean of (update − v) clipped to τ (Karimireddy, 2021)."""
+    """From the last step v, repeat v += mean of (update − v) clipped to τ (Karimireddy, 2021).
+
+    Args:
+        tau: The clipping radius, τ.
+        iterations: How often the step is repeated in a round.
+    """
 
     tau: float = 1.0
     iterations: int = 1

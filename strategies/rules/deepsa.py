@@ -16,7 +16,13 @@ from strategies.rules.memory import Remembering
 
 @dataclass
 class DeepSA(Remembering):
-    """Average the uploads that a neural detector, trained beforehand, finds free of faults."""
+    """Average the uploads that a neural detector, trained beforehand, finds free of faults.
+
+    Args:
+        detector: A trained detector, or its file.
+        combine: Whether a fault needs either of its two pipelines (`or`), or exactly one (`xor`).
+        renormalise: Whether to average over the kept uploads alone. Otherwise the model shrinks.
+    """
 
     detector: str | Detector = ""
     combine: Literal["or", "xor"] = "or"

@@ -15,7 +15,12 @@ _NOISES = 3
 
 @dataclass
 class DeepSight(Rule):
-    """Mark updates that move few classes' outputs, and drop the clusters that have many such."""
+    """Mark updates that move few classes' outputs, and drop the clusters that have many such.
+
+    Args:
+        tau: A cluster is dropped if this share of its updates is marked.
+        samples: How many random inputs each of the three tests on noise has.
+    """
 
     tau: float = 0.33
     samples: int = 200

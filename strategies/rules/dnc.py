@@ -10,7 +10,13 @@ from strategies.rules.base import Context, Tolerant, Verdict, require, require_i
 
 @dataclass
 class DnC(Tolerant):
-    """Drop the c · f updates that lie farthest along a coordinate sample's main direction."""
+    """Drop the c · f updates that lie farthest along a coordinate sample's main direction.
+
+    Args:
+        c: How many updates to drop, as a multiple of f.
+        dimensions: How many coordinates a sample has.
+        iterations: How many samples to draw. An update must pass in each.
+    """
 
     c: float = 1.0
     dimensions: int = 10_000

@@ -15,7 +15,14 @@ _LATE_PEAK = 0.01  # of the first half's
 
 @dataclass
 class ClippedFineTuning(Rule):
-    """Clip to the median norm. In every `every`th round, then train on the root data."""
+    """Clip to the median norm. In every `every`th round, then train on the root data.
+
+    Args:
+        every: The rounds from one fine-tuning to the next.
+        steps: Its gradient steps.
+        rate: The peak of its cyclic learning rate.
+        clip: The largest norm of a gradient.
+    """
 
     every: int = 100
     steps: int = 200

@@ -14,7 +14,11 @@ from strategies.rules.updates import Matrix
 
 @dataclass
 class FLAuditor(Remembering):
-    """A reconstruction: FLTrust on a sample of the updates; the rest keep their last score."""
+    """A reconstruction: FLTrust on a sample of the updates; the rest keep their last score.
+
+    Args:
+        sample: The share of a round's updates that are scored afresh.
+    """
 
     sample: float = 0.5
 

@@ -13,7 +13,11 @@ from strategies.rules.numerics.kernels.tensor import gram
 
 @dataclass
 class FLAME(Rule):
-    """Keep the majority cluster of models by cosine, clip to the median norm, and add noise."""
+    """Keep the majority cluster of models by cosine, clip to the median norm, and add noise.
+
+    Args:
+        noise: The noise's standard deviation, as a share of the median norm.
+    """
 
     noise: float = 0.001
 

@@ -15,7 +15,11 @@ _REFERENCE_SETS = 20
 
 @dataclass
 class FLDetector(Remembering):
-    """Drop devices whose updates keep differing from what their last one predicts."""
+    """Drop devices whose updates keep differing from what their last one predicts.
+
+    Args:
+        window: How many rounds its prediction and a device's suspicion look back.
+    """
 
     window: int = 10
 

@@ -17,7 +17,12 @@ _ROUNDING = 1e-9
 
 @dataclass
 class FLgym(Remembering):
-    """A reconstruction: sort by shallow layers' cosines, vouch for suspects, forgive over time."""
+    """A reconstruction: sort by shallow layers' cosines, vouch for suspects, forgive over time.
+
+    Args:
+        layers: How many of the model's first tensors count as shallow.
+        window: How many of a device's last verdicts make its trust.
+    """
 
     layers: int = 2
     window: int = 5

@@ -93,7 +93,11 @@ def _check_kappa(kappa: float) -> None:
 
 @dataclass
 class FLOA(Rule):
-    """Trust each update by the cosine of its critical parameters with the root update."""
+    """Trust each update by the cosine of its critical parameters with the root update.
+
+    Args:
+        kappa: κ, the share of an update's coordinates that are critical.
+    """
 
     kappa: float = 0.3
 

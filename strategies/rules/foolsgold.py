@@ -14,7 +14,11 @@ from strategies.rules.numerics.kernels import gram
 
 @dataclass
 class FoolsGold(Remembering):
-    """Distrust devices whose summed updates resemble another device's."""
+    """Distrust devices whose summed updates resemble another device's.
+
+    Args:
+        confidence: The factor on the logit. A larger one makes trust nearer to all or nothing.
+    """
 
     confidence: float = 1.0
 

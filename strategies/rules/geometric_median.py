@@ -14,7 +14,11 @@ _CONVERGED = 1e-9
 
 @dataclass
 class GeometricMedian(Rule):
-    """The point with the least sum of distances to the updates."""
+    """The point with the least sum of distances to the updates.
+
+    Args:
+        iterations: The most steps of Weiszfeld's algorithm, which stops once it has converged.
+    """
 
     iterations: int = 200
 

@@ -39,7 +39,11 @@ class Krum(Tolerant):
 
 @dataclass
 class MultiKrum(Tolerant):
-    """The mean of the m updates that Krum ranks best; m = 0 means n − f."""
+    """The mean of the m updates that Krum ranks best; m = 0 means n − f.
+
+    Args:
+        m: How many updates to average. With 0, n − f.
+    """
 
     m: int = 0
 

@@ -12,7 +12,13 @@ from strategies.rules.numerics.kernels.tensor import top_mask
 
 @dataclass
 class LASA(Rule):
-    """Zero each update's smallest values; average, by layer, those of usual norm and signs."""
+    """Zero each update's smallest values; average, by layer, those of usual norm and signs.
+
+    Args:
+        sparsity: The share of each update's values that are set to 0.
+        magnitude: How many standard deviations a layer's norm may lie from the median.
+        direction: The same for its share of positive values.
+    """
 
     sparsity: float = 0.3
     magnitude: float = 2.0

@@ -19,14 +19,17 @@ class Layout:
 
     @classmethod
     def of(cls, tensors: Mapping[str, Tensor]) -> "Layout":
+        """The layout of these tensors, in their order."""
         return cls(tuple(tensors), tuple(tuple(tensor.shape) for tensor in tensors.values()))
 
     @cached_property
     def sizes(self) -> Sequence[int]:
+        """Each tensor's number of values."""
         return [math.prod(shape) for shape in self.shapes]
 
     @property
     def size(self) -> int:
+        """The length of the flat vector, d."""
         return sum(self.sizes)
 
     @cached_property
@@ -37,6 +40,7 @@ class Layout:
         return [slice(*span) for span in pairwise([0, *(list(own)[-1][1] for _, own in modules)])]
 
     def flatten(self, tensors: Mapping[str, Tensor]) -> Tensor:
+        """The named tensors as one new `(d,)` float32 vector."""
         return torch.cat([tensors[name].detach().reshape(-1).float() for name in self.names])
 
     def output_layer(self, rows: Tensor) -> tuple[Tensor, Tensor | None]:

@@ -13,7 +13,12 @@ _ITERATIONS = 100
 
 @dataclass
 class MARS(Rule):
-    """Split the models in two by their most sensitive neurons, and keep the calmer part."""
+    """Split the models in two by their most sensitive neurons, and keep the calmer part.
+
+    Args:
+        share: The share of each layer's neurons that count, from the most sensitive down.
+        epsilon: If the two parts lie closer than this, all updates are kept.
+    """
 
     share: float = 0.05
     epsilon: float = 0.03

@@ -14,6 +14,7 @@ class Remembering(Rule):
 
     @property
     def memory(self) -> dict[str, Tensor]:
+        """Its named tensors. They are made on first use, so that a dataclass needs no field."""
         return vars(self).setdefault("_memory", {})
 
     def recall(self, key: str, default: Tensor) -> Tensor:

@@ -13,7 +13,13 @@ from strategies.rules.numerics.arithmetic import clipping_factors, median, norms
 
 @dataclass
 class SignGuard(Rule):
-    """Keep the largest cluster of sign statistics, if near the median norm; clip to that norm."""
+    """Keep the largest cluster of sign statistics, if near the median norm; clip to that norm.
+
+    Args:
+        lower: The least norm, as a multiple of the median.
+        upper: The largest.
+        share: The share of the coordinates whose signs are counted.
+    """
 
     lower: float = 0.1
     upper: float = 3.0

@@ -11,7 +11,12 @@ from strategies.rules.numerics.fitting import Adam, loss_slopes
 
 @dataclass
 class SmartFL(Rule):
-    """The convex combination of the updates that projected Adam finds best for the root loss."""
+    """The convex combination of the updates that projected Adam finds best for the root loss.
+
+    Args:
+        steps: Adam's steps in each round.
+        rate: Its learning rate.
+    """
 
     steps: int = 20
     rate: float = 0.01

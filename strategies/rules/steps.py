@@ -45,7 +45,11 @@ class _TolerantStep(Step):
 
 @dataclass
 class NearestNeighbourMixing(_TolerantStep):
-    """Replace each update with the mean of its n − f nearest, itself too (Allouah et al., 2023)."""
+    """Replace each update with the mean of its n − f nearest, itself too (Allouah et al., 2023).
+
+    Args:
+        f: The number of attackers to expect.
+    """
 
     def mixing(self, updates: Tensor, context: Context) -> Tensor:
         distances, count = squared_distances(updates), len(updates) - self.f
@@ -55,7 +59,11 @@ class NearestNeighbourMixing(_TolerantStep):
 
 @dataclass
 class AdaptiveRobustClipping(_TolerantStep):
-    """Clip the ⌊2(f/n)(n − f)⌋ longest updates to the next one's norm (Allouah et al., 2025)."""
+    """Clip the ⌊2(f/n)(n − f)⌋ longest updates to the next one's norm (Allouah et al., 2025).
+
+    Args:
+        f: The number of attackers to expect.
+    """
 
     mixes = False
 
@@ -67,7 +75,11 @@ class AdaptiveRobustClipping(_TolerantStep):
 
 @dataclass
 class Bucketing(Step):
-    """Replace the updates with the means of random buckets (Karimireddy et al., 2022)."""
+    """Replace the updates with the means of random buckets (Karimireddy et al., 2022).
+
+    Args:
+        bucket_size: How many updates each mean has.
+    """
 
     bucket_size: int = 2
 

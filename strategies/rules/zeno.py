@@ -10,7 +10,11 @@ from strategies.rules.numerics.arithmetic import indicator, norms
 
 @dataclass
 class Zeno(Tolerant):
-    """The mean of the n − f updates with the lowest root loss plus ρ‖update‖²."""
+    """The mean of the n − f updates with the lowest root loss plus ρ‖update‖².
+
+    Args:
+        rho: ρ, the penalty on an update's squared norm.
+    """
 
     rho: float = 0.0005
 

@@ -39,7 +39,17 @@ _NOISY_CLIP = 1.25  # times the usual length with noise
 
 @dataclass
 class ConeAudit(Remembering):
-    """Admit updates that look like honest training, and fit their weights to the root data."""
+    """Admit updates that look like honest training, and fit their weights to the root data.
+
+    Args:
+        bar: If given, admit by a fixed bar, this share of the best devices' projections. There are
+            then no pretend devices, and no findings.
+        groups: The most reference updates. More classes than that share groups.
+        fit_steps: Adam's steps in fitting the weights to the root loss.
+        mirror: Whether to look for reversed updates.
+        history: Whether a device's earlier updates count.
+        clip: Whether to clip each update to the references' median norm.
+    """
 
     bar: float | None = None
     groups: int = 20

@@ -25,6 +25,8 @@ _ENOUGH_COVERAGE = 0.9
 
 @dataclass(frozen=True)
 class Evidence:
+    """What the auditor remembers of one device: counts of its updates, and the test's statistic."""
+
     updates: float = 0
     odd: float = 0
     remainders: float = 0
@@ -36,12 +38,14 @@ class Evidence:
 
     @classmethod
     def of(cls, stored: Tensor | None) -> "Evidence":
+        """The inverse of `stored`. None is a device that has sent nothing yet."""
         if stored is None:
             return cls()
         updates, odd, remainders, weight, suspect, *by_sign = stored.tolist()
         return cls(updates, odd, remainders, weight, suspect, tuple(by_sign))
 
     def stored(self) -> Tensor:
+        """The numbers as one tensor, for the rule's memory."""
         *numbers, by_sign = vars(self).values()
         return torch.tensor([*numbers, *by_sign], dtype=torch.float64)
 
@@ -58,6 +62,7 @@ class Evidence:
         )
 
     def finding(self, coverage: float) -> Finding:
+        """What the evidence allows to conclude, where the root data has this `coverage`."""
         of_all = f"of its {self.updates:.0f} updates"
         count, sign = max(zip(self.by_sign, SIGNS, strict=True), key=lambda pair: pair[0])
         if self.suspect:

@@ -17,6 +17,7 @@ _NEGLIGIBLE = 1e-6  # of the largest eigenvalue; references can be parallel
 
 
 def as_masked(updates: Tensor, directions: Tensor) -> Masked:
+    """Clear updates, reduced to what a private audit would show of them."""
     g, products = len(directions), gram(torch.cat([directions, updates])).cpu()
     return Masked(products.diagonal()[g:].sqrt(), directions, products[g:, :g], updates)
 

@@ -58,6 +58,7 @@ class View:
 
     @cached_property
     def coverage(self) -> float:
+        """The share of the references that have enough root examples. Fewer count in part."""
         return float((self.references.examples / _ENOUGH_EXAMPLES).clamp(max=1).mean())
 
     @cached_property

@@ -17,7 +17,7 @@ _LEAST, _MOST = 0.125, 2  # times an even share
 
 
 def typical(far: Tensor, leads: Tensor | None, over_bar: Tensor, coverage: float) -> Tensor:
-    """From 0 to 1. `far` is each remainder over that of the usual pretend device."""
+    """How typical each update is, from 0 to 1. `far` is its remainder over a pretend device's."""
     near = (_NEAR / far).clamp(1e-6, 1).square()
     near = near if leads is None else near * (leads / _LEAD_SCALE).sigmoid().clamp(min=1e-12)
     # Devices with classes that the root lacks lie far from the cone. The bar then says more.
@@ -39,7 +39,10 @@ def weigh(
 
 
 def limited(weights: Tensor, prior: Tensor, view: View, kept: Tensor, count: int) -> Tensor:
-    """So that the fit neither silences one of the round's `count` devices nor hands it the step."""
+    """Clamp each weight between an eighth of an even share of `count` and twice its prior.
+
+    So the fit cannot silence a device, or give it the whole step.
+    """
     least = _LEAST * view.coverage**_COVERAGE_POWER / count / view.copies(kept).double()
     most = (_MOST * prior.clamp(min=1 / len(kept))).clamp(max=0.5 if len(kept) >= 4 else 1)
     return within(weights, least, most)

@@ -26,6 +26,7 @@ def norms(updates: Tensor) -> Tensor:
 
 
 def norm(vector: Tensor) -> Tensor:
+    """A vector's Euclidean norm, in float64."""
     return norms(vector[None])[0]
 
 

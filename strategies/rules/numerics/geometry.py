@@ -32,6 +32,7 @@ def close_products(rows: Tensor, first: int, least_cosine: float) -> Tensor:
 
 
 def squared_distances(updates: Tensor) -> Tensor:
+    """The `(n, n)` squared Euclidean distances, accurate for rows that are nearly equal too."""
     products = gram(updates)
     distances = _distances(products)
     # ‖a‖² + ‖b‖² − 2⟨a, b⟩ loses its digits when a ≈ b: measure such rows again, from one of them.

@@ -21,6 +21,7 @@ _MARGIN = 4.0  # standard deviations; a miss costs only time
 
 
 def masked_sums(updates: Tensor, root_update: Tensor, keep: int) -> Tensor:
+    """`kernels.masked_sums`, for float32 updates on the CPU."""
     values, root = updates.contiguous().numpy(), root_update.contiguous().numpy()
     count, size = values.shape
     network = selection_network(count, (count - 1) // 2, count // 2)

@@ -78,6 +78,7 @@ def _sort_chunk(
 def median_magnitudes(
     updates: np.ndarray, start: int, stop: int, network: np.ndarray, medians: np.ndarray
 ) -> None:
+    """Write the median magnitude of each column from `start` to `stop` into `medians`."""
     count = len(updates)
     blocks = _new_blocks(count)
     for chunk in range(start, stop, _CHUNK):
@@ -202,6 +203,7 @@ def rank_means(
     highest: int,
     means: np.ndarray,
 ) -> None:
+    """Write each column's mean of the ranks from `first` to `last` into `means`."""
     blocks, totals = _new_blocks(len(updates)), np.empty(LANES)
     for chunk in range(start, stop, _CHUNK):
         end = min(chunk + _CHUNK, stop)

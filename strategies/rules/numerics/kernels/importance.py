@@ -11,5 +11,6 @@ Values = TypeVar("Values", Tensor, np.ndarray)
 
 
 def importance(update: Values, median: Values) -> Values:
+    """Each value's magnitude, plus its excess over the median magnitude as a share of that."""
     magnitude = abs(update)
     return magnitude + (magnitude - median) / (median + EPSILON)

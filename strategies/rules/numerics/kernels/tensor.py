@@ -10,6 +10,7 @@ _VALUES_AT_ONCE = 1 << 20
 
 
 def masked_sums(updates: Tensor, root_update: Tensor, keep: int) -> Tensor:
+    """`kernels.masked_sums`, on any device."""
     medians = updates.new_empty(size := updates.shape[1])
     for block in column_blocks(updates):
         medians[block] = median(updates[:, block].abs())
@@ -33,6 +34,7 @@ def top_mask(values: Tensor, keep: int) -> Tensor:
 
 
 def rank_means(updates: Tensor, first: int, last: int) -> Tensor:
+    """`kernels.rank_means`, on any device."""
     means = torch.empty_like(updates[0])
     for block in column_blocks(updates):
         means[block] = updates[:, block].sort(dim=0).values[first : last + 1].double().mean(dim=0)
