@@ -228,16 +228,27 @@ def test_a_model_of_scans_predicts_and_exports_as_it_was_tested(floa):
 def test_stored_preprocessing_is_kept_and_without_ranges_it_means_the_high_byte(tmp_path):
     shares, given = scans(tmp_path / "train"), settings(dataset=tmp_path)
     scans(tmp_path / "test")
-    stored = json.loads(json.dumps(load_images(None, given).description()))
+    stored = json.loads(json.dumps(load_images(given.data).description()))
     put(tmp_path / "train/light/new.png", png(whole(BAR, 5000, "u2")))
-    data = load_images(None, given, stored)
+    data = load_images(given.data, stored)
     assert data.description() == stored
     assert (as_shares(data.test, stored["preprocessing"]) - shares).abs().max() < 1 / 4095
     del stored["preprocessing"]["ranges"]
-    data = load_images(None, given, stored)
+    data = load_images(given.data, stored)
     assert data.description() == stored
     for examples in (data.test, read_own_data(tmp_path / "test", stored).train):
         assert torch.equal(examples.inputs.long(), (shares * 4095).round().long() // 256)
+
+
+def test_an_initial_model_sees_new_scans_on_the_scale_that_it_learnt(floa):
+    for folder in ("first/train", "first/test", "later/train", "later/test"):
+        scans(Path(folder))
+    put("later/train/light/glare.png", png(whole(BAR, 4000, "u2")))
+    calm = "strategy=fedavg", "num-devices=2", "fraction-train=1", "root-size=4"
+    first = floa("dataset=first", *calm)
+    assert first.code == 0, first.output
+    later = floa("dataset=later", *calm, f"initial-model={first.folder}", "learning-rate=1e-12")
+    assert later.summary["final"]["loss"] == pytest.approx(first.summary["final"]["loss"], 1e-4)
 
 
 def test_the_cache_is_its_owners_alone_though_it_was_open(tmp_path, monkeypatch):

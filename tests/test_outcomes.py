@@ -182,3 +182,11 @@ def test_a_table_that_was_only_saved_anew_resumes_to_the_same_model(finished, fl
     patients().iloc[:, ::-1].to_csv("t.csv", sep=";", index=False, lineterminator="\r\n")
     assert go_on(finished, "num-server-rounds=5").exit_code == 0
     assert finished.weights.equal(whole.weights)
+
+
+def test_a_changed_data_frame_is_refused_by_what_changed(floa):
+    settings = {"output_dir": "run", "num_devices": 3, "resume": True, "progress": False}
+    floa_app.run(dataset=patients(), num_server_rounds=1, **settings)
+    with pytest.raises(floa_app.InputError, match=r"(?i)well"):
+        floa_app.run(dataset=patients().replace("Fit", "Well"), num_server_rounds=2, **settings)
+    assert floa_app.run(dataset=patients(), num_server_rounds=2, **settings).summary["rounds"] == 2

@@ -48,6 +48,13 @@ def test_text_by_site_trains_resumes_and_predicts(floa, table, rank):
     assert 100 * (out.prediction == out.Label).mean() == whole.summary["final"]["accuracy"] > 90
 
 
+def test_an_initial_head_gets_its_features_on_the_scale_that_it_learnt(floa, table):
+    first, few = floa(*table, *CALM), saved(texts().iloc[::3], Path("few.csv"))
+    still = f"initial-model={first.folder}", "learning-rate=1e-12", "strategy=fedavg"
+    later = floa(*table, *CALM, f"dataset={few}", *still)
+    assert later.summary["final"]["loss"] == pytest.approx(first.summary["final"]["loss"], 1e-4)
+
+
 def test_a_frozen_backbone_runs_once(floa, table, monkeypatch):
     first = floa(*table, *CALM)
     monkeypatch.setattr(hugging_face.TextBackbone, "features", None)

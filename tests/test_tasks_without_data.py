@@ -59,7 +59,7 @@ def test_a_time_with_an_event_flag_is_measured_by_its_loss_and_its_metrics(floa,
     assert final["loss"] == pytest.approx((np.exp(said) * frame.time - said * frame.event).mean())
     assert command("export", run.folder, "model.pt2").exit_code == 0
     exported = torch.export.load("model.pt2").module()(torch.tensor(frame[["risk"]].to_numpy()))
-    assert_close(exported.detach(), said.to_numpy()[:, None])
+    assert_close(exported.detach(), said.to_numpy(copy=True)[:, None])
     assert command("report", run.folder).exit_code == 0
     assert "events" in command("compare", run.folder).output
 

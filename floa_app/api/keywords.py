@@ -42,6 +42,8 @@ _DATA = ("dataset", "test-dataset", "root-dataset", "sites")
 
 @dataclass
 class Translator:
+    """Turns the keywords of one call into values that `validate` takes."""
+
     copies: Path | None = None
     """Where data in memory is copied to, if other processes or later commands will read it."""
     titles: set[str] = field(default_factory=set)
@@ -54,10 +56,9 @@ class Translator:
         if (labels := labels_of(given.get("dataset"))) and "label" not in given:
             with blame("dataset"):
                 given |= {} if as_table(given["dataset"]) is None else {"label": joined(labels)}
-        if is_read_on_demand(given.get("dataset")) and isinstance(
-            given.get("test-dataset"), Dataset
-        ):
-            given["test-dataset"] = self._on_demand(given["test-dataset"])
+        test = given.get("test-dataset")
+        if is_read_on_demand(given.get("dataset")) and isinstance(test, Dataset):
+            given["test-dataset"] = self._on_demand(test)
         return {key: self.value(key, value) for key, value in given.items()}
 
     def value(self, key: str, value: Any) -> Any:

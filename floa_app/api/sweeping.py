@@ -137,7 +137,7 @@ def _label(entry: Any, value: Any, taken: Axis) -> str:
     """An object goes by its name, which is numbered if another has it too."""
     if isinstance(entry, str | int | float | list | dict | os.PathLike | np.generic | None):
         return label_of(value)
-    labels = (label_for(entry) + f"-{k}" * (k > 1) for k in count(1))
+    labels = (f"{label_for(entry)}-{k}" if k > 1 else label_for(entry) for k in count(1))
     return next(own for own in labels if own not in taken)
 
 

@@ -17,7 +17,8 @@ def require_room_for_model(module: nn.Module, updates: int, device: torch.device
     """`updates` is how many this party holds at once. The module may be on the meta device."""
     trained = sum(p.numel() for p in module.parameters() if p.requires_grad)
     needed = 4 * trained * (_COPIES_IN_TRAINING + _COPIES_OF_AN_UPDATE * updates)
-    what = f"its {trained:,} parameters" + f" with {updates} devices in a round" * (updates > 1)
+    what = f"its {trained:,} parameters"
+    what += f" with {updates} devices in a round" if updates > 1 else ""
     advice = "lower hidden-size, image-size or fraction-train, or choose a smaller model"
     require_memory(needed, what, advice, device)
 

@@ -24,7 +24,7 @@ from floa_app.data.fields import unpack_for
 from floa_app.data.holdout import hold_out
 from floa_app.data.loading import is_table, load_data, require_known, with_own_root
 from floa_app.data.schema import Schema, with_raw_targets
-from floa_app.data.stored import model_file_in, require_same_classes
+from floa_app.data.stored import initial_description, model_file_in, require_same_classes
 from floa_app.models import MODELS
 from floa_app.pretrained.inputs import adapted, converter
 from floa_app.pretrained.modules import module_for, word_loss
@@ -99,10 +99,13 @@ def load_problem(
 
 
 def _data(settings: Settings, stored: Schema | None, task: Task | None) -> Data:
+    """Own data is scaled as `initial-model`'s was, since its weights expect that."""
+    initial = None if stored or settings.data.benchmark else initial_description(settings.training)
+    how = initial["preprocessing"] if initial else {}
     if isinstance(given := settings.data.dataset, Given) and isinstance(given.value, Dataset):
         data = _from_a_dataset(settings, given.value)
     else:
-        data = load_data(settings, stored)
+        data = load_data(settings, stored or _at_any_size(how, settings.data))
     if stored:
         require_same_classes(data, stored)
     elif data.preprocessing.get("kind") == "table":
@@ -112,8 +115,17 @@ def _data(settings: Settings, stored: Schema | None, task: Task | None) -> Data:
         if task and task.loss and not data.classes:
             as_written = load_data(settings, with_raw_targets(data.description()))
             data = replace(as_written, warnings=data.warnings)
-    is_adapted = not task and is_pretrained(settings.training.model)
-    return adapted(data, settings, stored) if is_adapted else data
+    if task or not is_pretrained(settings.training.model):
+        return data
+    return adapted(data, settings, initial if "backbone" in how else stored)
+
+
+def _at_any_size(how: Schema, spec: DataSpec) -> Schema | None:
+    """How images were read, their size aside: many models take any."""
+    if how.get("kind") != "image" or is_table(spec):
+        return None
+    scale = {name: how[name] for name in ("mean", "std", "ranges") if name in how}
+    return {"preprocessing": scale | {"shape": how["shape"][:1]}}
 
 
 def _from_a_dataset(settings: Settings, train: Any) -> Data:

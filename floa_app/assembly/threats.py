@@ -17,51 +17,35 @@ from strategies.seeding import generator
 
 
 def named_attackers(settings: Settings, sites: Sequence[str] = ()) -> list[int]:
-    """Devices that are no sites go by their numbers, or by `device-N`."""
-    if not settings.threat.attack_sites:
+    """The devices that `attack-sites` names. Without sites they go by number, or `device-N`."""
+    if not (named := settings.threat.attack_sites):
         return []
     if sites:
-        return positions_of(settings.threat.attack_sites, sites, "site in attack-sites")
+        return positions_of(named, sites, "site in attack-sites")
     numbers = list(map(str, range(settings.run.num_devices)))
-    return positions_of(settings.threat.attack_sites.replace("device-", ""), numbers, "device")
+    return positions_of(named.replace("device-", ""), numbers, "device")
 
 
 def build_threats(settings: Settings, sites: Sequence[str] = ()) -> Threats:
-    threats = []
-    if (factory := find("attack", settings.threat.attack, ATTACKS)) is not NoAttack:
-        attack = create(
-            "attack", settings.threat.attack, factory, settings.threat.attack_options, Attack
-        )
-        members = named_attackers(settings, sites) or _members(
-            settings.run, "attackers", settings.threat.attack_fraction
-        )
-        each = (
-            _chances(settings.threat, members)
-            if isinstance(attack, Fault)
-            else dict.fromkeys(members, 1.0)
-        )
-        chances = {
-            device: chance * settings.threat.attack_probability for device, chance in each.items()
-        }
-        schedule = settings.threat.attack_start, settings.threat.attack_every
-        threats.append(
-            Threat(str(settings.threat.attack), attack, chances, settings.run.seed, *schedule)
-        )
-    if (factory := find("fault", settings.threat.fault, ATTACKS)) is not NoAttack:
-        fault = create(
-            "fault", settings.threat.fault, factory, settings.threat.fault_options, Fault
-        )
-        chances = _chances(
-            settings.threat, _members(settings.run, "faulty", settings.threat.fault_fraction)
-        )
-        threats.append(
-            Threat(str(settings.threat.fault), fault, chances, settings.run.seed, stream="fault")
-        )
+    """The run's attack and its fault, as far as it has them, each with its devices."""
+    spec, run, threats = settings.threat, settings.run, []
+    if (factory := find("attack", spec.attack, ATTACKS)) is not NoAttack:
+        attack = create("attack", spec.attack, factory, spec.attack_options, Attack)
+        named = named_attackers(settings, sites)
+        members = named or _members(run, "attackers", spec.attack_fraction)
+        each = _chances(spec, members) if isinstance(attack, Fault) else dict.fromkeys(members, 1.0)
+        chances = {device: chance * spec.attack_probability for device, chance in each.items()}
+        schedule = spec.attack_start, spec.attack_every
+        threats.append(Threat(str(spec.attack), attack, chances, run.seed, *schedule))
+    if (factory := find("fault", spec.fault, ATTACKS)) is not NoAttack:
+        fault = create("fault", spec.fault, factory, spec.fault_options, Fault)
+        chances = _chances(spec, _members(run, "faulty", spec.fault_fraction))
+        threats.append(Threat(str(spec.fault), fault, chances, run.seed, stream="fault"))
     return Threats(threats)
 
 
 def _members(spec: RunSpec, purpose: str, fraction: float) -> list[int]:
-    """A larger fraction adds devices to those of a smaller one."""
+    """That fraction of the devices, at random. A larger fraction only adds devices."""
     order = torch.randperm(spec.num_devices, generator=generator(spec.seed, purpose))
     return sorted(order[: share_of(spec.num_devices, fraction)].tolist())
 

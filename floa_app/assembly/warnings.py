@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from floa_app.assembly.experiment import counted
 from floa_app.data.schema import shown_classes
 from floa_app.parties.experiment import Experiment
 from floa_app.settings.model import Settings
+from floa_app.settings.specs import RunSpec
 
 _FEW_EXAMPLES = 10
 _MOST_NAMED = 5
@@ -31,11 +31,8 @@ def warnings_about(settings: Settings, experiment: Experiment) -> list[str]:
 
 def _on_sites(settings: Settings, experiment: Experiment) -> Iterator[str]:
     data, split, names = experiment.data, experiment.split, experiment.names
-    usual, count = Settings().run, counted(settings, data).run.num_devices
-    if (
-        settings.run.num_devices not in (usual.num_devices, count)
-        or settings.data.partition != "iid"
-    ):
+    count, given = len(split.devices), settings.run.num_devices
+    if given not in (RunSpec().num_devices, count) or settings.data.partition != "iid":
         yield f"The {count} sites are the devices, so num-devices and partition have no effect."
     if not data.root_examples and len(split.root) > _LARGE_LOAN * len(data.train.targets):
         yield (
@@ -54,5 +51,5 @@ def _on_sites(settings: Settings, experiment: Experiment) -> Iterator[str]:
 
 
 def _listed(names: list[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMED} more sites" * (len(names) > _MOST_NAMED)
+    more = f" and {len(names) - _MOST_NAMED} more sites" if len(names) > _MOST_NAMED else ""
     return ", ".join(names[:_MOST_NAMED]) + more

@@ -52,13 +52,14 @@ def keep(path: Path, tensors: Mapping[str, Tensor], version: int, **notes: Any) 
 
 
 def training_images(key: object, decode: Decode, size: int, stored: Schema | None) -> Data:
-    """A run's images. One that resumes reads them by the preprocessing in `stored`."""
+    """A run's images, read by the preprocessing in `stored` if an earlier run left one."""
     like = stored["preprocessing"] if stored else None
     if like is None or "ranges" in like:
         data = cached_images(key, decode, Decoder(size), None)
         if like is None or like == data.preprocessing:  # so that they are not decoded again
             return data
-    return cached_images(key, decode, Decoder(size, Decoder.like(like).ranges), like)
+    ranges = dict(like["ranges"]) if like.get("ranges") is not None else None
+    return cached_images(key, decode, Decoder(size, ranges), like)
 
 
 def cached_images(key: object, decode: Decode, decoder: Decoder, like: Schema | None) -> Data:

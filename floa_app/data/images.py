@@ -79,6 +79,7 @@ def standardised(
     shape = list(tensors["train-images"].shape[1:])
     moments = {name: tensors[name].tolist() for name in ("mean", "std")}
     how = {"kind": "image", "shape": shape, **moments, **preprocessing}
+    how["shape"] = [*how["shape"], *shape[len(how["shape"]) :]]
     if shape[1:] != how["shape"][1:] or shape[0] not in (1, how["shape"][0]):
         raise InputError(f"the images have shape {shape}, and the model takes {how['shape']}")
     mean, std = (torch.tensor(how[name])[:, None, None] for name in ("mean", "std"))

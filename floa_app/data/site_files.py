@@ -96,7 +96,9 @@ def kind_of(path: Source) -> str:
     plain = Path(path.name.lower().removesuffix(".gz"))
     if plain.stem in _NO_DATA or plain.name.startswith("~$"):  # Excel's mark on an open workbook
         return ""
-    return "a table" if plain.suffix in TABLE_SUFFIXES else "arrays" * (plain.suffix == ".npz")
+    return (
+        "a table" if plain.suffix in TABLE_SUFFIXES else "arrays" if plain.suffix == ".npz" else ""
+    )
 
 
 def _name(path: Path) -> str:

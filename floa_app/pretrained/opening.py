@@ -34,24 +34,19 @@ def is_pretrained(model: object) -> bool:
 
 def check_pretrained(settings: Settings) -> None:
     """What can be told without the model or the data."""
-    if not is_pretrained(settings.training.model) or settings.training.task:
-        if (
-            settings.data.text_column
-            or settings.training.lora_rank
-            or settings.data.objective == "next-word"
-        ):
+    data, spec = settings.data, settings.training
+    if not is_pretrained(spec.model) or spec.task:
+        if data.text_column or spec.lora_rank or data.objective == "next-word":
             raise InputError("text-column, lora-rank and next-word need a model such as hf:NAME")
         return
-    library = str(settings.training.model).partition(":")[0]
+    library = str(spec.model).partition(":")[0]
     if absent := [name for name in (_LIBRARIES[library][0], "peft") if find_spec(name) is None]:
-        raise InputError(
-            f'model {settings.training.model} needs {absent[0]}: pip install ".[pretrained]"'
-        )
-    if bool(settings.data.text_column) != (library == "hf"):
+        raise InputError(f'model {spec.model} needs {absent[0]}: pip install ".[pretrained]"')
+    if bool(data.text_column) != (library == "hf"):
         raise InputError("an hf: model takes a table's text-column, and a timm: model images")
-    if settings.data.objective == "next-word" and not settings.training.lora_rank:
+    if data.objective == "next-word" and not spec.lora_rank:
         raise InputError("next-word training has no head, so it needs a lora-rank above 0")
-    if settings.training.augment and not settings.training.lora_rank:
+    if spec.augment and not spec.lora_rank:
         raise InputError("with lora-rank 0 each image passes the backbone once; leave augment out")
 
 

@@ -75,7 +75,7 @@ def _cell_text(entry: Entry, is_tall: bool) -> str:
     if not isinstance(entry, Number):
         return entry.split()[0]
     shown = str(Number(entry.mean, entry.digits, entry.deviation)).replace("± ", "±")
-    shown += " failed" * bool(entry.failed)
+    shown += " failed" if entry.failed else ""
     return shown.replace(" ", "\n") if is_tall else shown
 
 

@@ -75,15 +75,10 @@ class LogDisplay(Display):
         if evaluation_in(line):
             self._quality = _quality(line)
         for record in result.records:
-            if (
-                record.score is None
-                and record.reason != result.skipped
-                and self._is_new(record.reason)
-            ):
-                name = one_line(names().get(record.device, "")).removeprefix(
-                    f"device-{record.device}"
-                )
-                device = f"device {record.device}" + f" ({name})" * bool(name)
+            is_refused = record.score is None and record.reason != result.skipped
+            if is_refused and self._is_new(record.reason):
+                device, name = f"device {record.device}", one_line(names().get(record.device, ""))
+                device += "" if name in ("", f"device-{record.device}") else f" ({name})"
                 self._notice(f"Round {round_}: refused {device}", record.reason)
         for number, failure in enumerate(result.auditor_failures):
             if failure and not result.skipped:
@@ -102,7 +97,7 @@ class LogDisplay(Display):
         found = {kind: [row for row in rows if row["finding"] == kind] for kind in FINDINGS}
         shown = [row for kind in reversed(FINDINGS) for row in found[kind]][:_MOST_DEVICES]
         counts = ", ".join(f"{len(own)} {kind}" for kind, own in found.items())
-        self.say(f"Devices: {counts}." + " All are in devices.csv." * self._keeps_folder)
+        self.say(f"Devices: {counts}." + (" All are in devices.csv." if self._keeps_folder else ""))
         width = max(len(row["name"]) for row in [*shown, {"name": "name"}])
         self.say(f"  device  {'name':{width}}  rounds  weight  finding  why")
         for row in shown:
@@ -133,7 +128,7 @@ class LogDisplay(Display):
         return reason not in self._notices and len(self._notices) < _MOST_NOTICES
 
     def _notice(self, subject: str, reason: str) -> None:
-        """Each reason once. audit.jsonl and metrics.jsonl have them all."""
+        """Say each reason once. audit.jsonl and metrics.jsonl have them all."""
         if self._is_new(reason):
             self._notices.add(reason)
             self.say(f"{subject}: {reason}")

@@ -16,7 +16,7 @@ from typing import Any
 import tomli_w
 from filelock import FileLock, Timeout
 
-from floa_app.settings.model import Settings
+from floa_app.settings.model import FIELDS, Settings
 from floa_app.settings.stored import stored_settings
 from floa_app.support.errors import InputError, blame
 from floa_app.support.files import make_folder, read_json, replacing, sync, write_json
@@ -29,6 +29,8 @@ Line = dict[str, Any]
 
 @dataclass(frozen=True)
 class RunFolder:
+    """The files of one run."""
+
     path: Path
 
     @classmethod
@@ -83,10 +85,8 @@ class RunFolder:
                 write_json(self.path / "schema.json", {**schema, "format-version": FORMAT_VERSION})
                 self._write_settings(settings)
                 if not self.exists():
-                    if settings.defence.detector:
-                        shutil.copyfile(
-                            settings.defence.detector, self.path / "detector.safetensors"
-                        )
+                    if detector := settings.defence.detector:
+                        shutil.copyfile(detector, self.path / "detector.safetensors")
                     self.note({"experiment-id": secrets.token_hex(8)})
                 self.note({"format-version": FORMAT_VERSION})
             yield
@@ -98,11 +98,7 @@ class RunFolder:
 
     def _write_settings(self, settings: Settings) -> None:
         # Without these, the file can be run again.
-        config = {
-            k: v
-            for k, v in settings.as_config().items()
-            if k not in ("output-dir", "resume", "resume-from")
-        }
+        config = settings.as_config(FIELDS.keys() - {"output-dir", "resume", "resume-from"})
         with replacing(self.path / "settings.toml") as file:
             file.write_text(tomli_w.dumps(config), encoding="utf-8")
 

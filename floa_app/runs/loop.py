@@ -36,12 +36,14 @@ _MOST_WARNINGS = 30
 
 @dataclass
 class Run:
+    """A run in its folder, simulated or deployed, from wherever it last stopped."""
+
     settings: Settings
     experiment: Experiment
     folder: RunFolder
     display: Display
     deployed: bool = False
-    """Then nobody knows who attacks, and every round is committed."""
+    """Whether the nodes are real. Then nobody knows who attacks, and every round is committed."""
     evaluate: Callable[[GlobalModel], Line] | None = None
     names: Callable[[], Mapping[int, str]] | None = None
     """The devices' names, where they have their own."""
@@ -168,20 +170,18 @@ class Run:
         self.lines.append(line)
 
     def _commit(self, round_: int, model: GlobalModel, engine: Engine) -> None:
-        every, last = (
-            self.settings.run.checkpoint_every,
-            round_ == self.settings.run.num_server_rounds,
-        )
+        spec = self.settings.run
+        every, last = spec.checkpoint_every, round_ == spec.num_server_rounds
         # With secret noise, a round that is played again is paid again.
         always = self.deployed or (every and self.experiment.has_secret_noise)
         if always or (every and (last or round_ % every == 0)):
             engine.store.flush()
             tensors = {**model.pack().tensors, **prefixed("server", engine.server.state_dict())}
             self.checkpoints.write(round_, tensors, self.head)
-        self.checkpoints.thin(every or round_, self.settings.run.keep_checkpoints)
+        self.checkpoints.thin(every or round_, spec.keep_checkpoints)
 
     def _require_devices(self, result: RoundResult) -> None:
-        """Refused updates are a result. Devices that never answer are a broken run."""
+        """Stop a run whose devices have not answered for some rounds. Refused updates count."""
         answered = result.device_bytes or any(SPENT in own.reason for own in result.records)
         self._silent_rounds = 0 if answered else self._silent_rounds + 1
         if self._silent_rounds >= min(_ROUNDS_WITHOUT_DEVICES, self.settings.run.num_server_rounds):

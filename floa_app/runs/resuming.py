@@ -26,12 +26,13 @@ def resumed_settings(settings: Settings, folder: RunFolder) -> Settings:
     saved, given = folder.settings().as_config(), settings.as_config(settings.given)
     if saved["detector"]:
         given["detector"] = saved["detector"] = str(folder.path / "detector.safetensors")
+    objects = {key: own for key, own in settings.values().items() if isinstance(own, Given)}
+    # Data in memory is compared once it has been read, which can name what changed.
+    free = keys_of(Trait.MAY_CHANGE) | {key for key in objects if objects[key].copy and saved[key]}
     for key, value in given.items():
-        if not _is_same(key, value, saved[key]) and key not in keys_of(Trait.MAY_CHANGE):
+        if key not in free and not _is_same(key, value, saved[key]):
             raise InputError(f"cannot resume with {key} = {value!r}: the run has {saved[key]!r}")
-    taken = keys_of(Trait.MAY_CHANGE) & given.keys()
-    now = {k: v for k, v in settings.values().items() if k in taken or isinstance(v, Given)}
-    return validate(saved | now)
+    return validate(saved | {key: given[key] for key in free & given.keys()} | objects)
 
 
 def _is_same(key: str, given: object, saved: object) -> bool:

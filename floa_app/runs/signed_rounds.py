@@ -98,7 +98,7 @@ def unproved(signatures: Signatures, given: set[str], complete: bool, expected: 
             raise RunError(f"the auditors signed that they are {max(stated)}; run.json has fewer")
         return []
     if given and (complete or len(given) >= max(stated, default=expected)):
-        hint = "; if it did take another's place, give its key too" * (len(panels.all) > 1)
+        hint = "; if it did take another's place, give its key too" if len(panels.all) > 1 else ""
         raise RunError(f"run.json names {others[0]!r}, whose key is not one of the auditors'{hint}")
     if not given:
         return ["Not proved: that the keys in run.json are the auditors'. Give each with --key."]

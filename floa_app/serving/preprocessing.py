@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from floa_app.data.decoding import moments_in_files
+from floa_app.data.examples import OWN_LOSS
 from floa_app.data.schema import Schema, stand_in_data
 from floa_app.data.tables.columns import Column
 from floa_app.data.tables.encoding import TableEncoding
@@ -86,6 +87,7 @@ def on_raw_inputs(
     if how["kind"] != "table":
         return nn.Sequential(_Standardised(*moments_in_files(how), sample.ndim - 1), module), sample
     table = TableEncoding.model_validate(how)
-    last = [] if about["classes"] else [_InOwnUnits(table.targets)]
+    is_regression = not about["classes"] and about.get("objective") != OWN_LOSS
+    last = [_InOwnUnits(table.targets)] if is_regression else []
     example = torch.zeros(2, len(table.features), dtype=precision)
     return nn.Sequential(_Columns(table.features), module, *last), example

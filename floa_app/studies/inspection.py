@@ -66,11 +66,8 @@ def subject_of(folder: RunFolder, data: Path | None) -> tuple[Subject, list[str]
     settings = folder.settings().changed(initial_model=str(file))
     if data is not None:
         make_own_code_importable(settings.run.include)
-        task, device = (
-            load_task(settings),
-            settings.run.accelerator,
-        )
-        problem = problem_for(settings, read_own_data(data, about), accelerator(device), task)
+        device, task = accelerator(settings.run.accelerator), load_task(settings)
+        problem = problem_for(settings, read_own_data(data, about), device, task)
         network, examples = problem.network, problem.data.train
         rows = torch.arange(len(examples.targets))
     elif "auditor-keys" in folder.read_json("run.json"):

@@ -30,4 +30,4 @@ def needs_mark(texts: Iterable[str]) -> bool:
 def csv_text(rows: Iterable[Iterable[object]], marked: bool = False) -> str:
     text = io.StringIO()
     csv.writer(text).writerows(rows)
-    return "\ufeff" * (marked or needs_mark([text.getvalue()])) + text.getvalue()
+    return ("\ufeff" if marked or needs_mark([text.getvalue()]) else "") + text.getvalue()

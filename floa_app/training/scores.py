@@ -1,4 +1,8 @@
-"""Figures of a model's outputs, as scikit-learn defines them."""
+"""Figures of a model's outputs, as scikit-learn defines them.
+
+They are not scikit-learn's own: a small node lacks it, and it takes ten times as long in each
+evaluation. The tests compare the two.
+"""
 
 import math
 from statistics import fmean

@@ -33,21 +33,18 @@ class Sources:
     @classmethod
     def read(cls, settings: Settings, files: SiteFiles | None = None) -> "Sources":
         """`files` take the place of `dataset`."""
-        next_word = settings.data.objective == "next-word"
-        label = settings.data.text_column if next_word else settings.data.label
+        spec, next_word = settings.data, settings.data.objective == "next-word"
+        label = spec.text_column if next_word else spec.label
         header = replace(Header.with_label(possible_names(label)), fewest=1 if next_word else 2)
-        paths = [part.path for part in files.parts] if files else [settings.data.source]
+        paths = [part.path for part in files.parts] if files else [spec.source]
         tables = [read_table(path, header) for path in paths]
         labels = _label_columns(tables[0], label)
         for table in tables:
             if absent := [name for name in labels if name not in table.frame]:
                 with blame(str(table.path)):
                     raise missing_label(absent, table.frame.columns)
-        test = (
-            read_table(settings.data.test_dataset, replace(header, names=labels))
-            if settings.data.test_dataset
-            else None
-        )
+        header = replace(header, names=labels)
+        test = read_table(spec.test_dataset, header) if spec.test_dataset else None
         return cls(tables, test, labels, settings, files)
 
     @property
@@ -56,10 +53,8 @@ class Sources:
 
     def stack(self, encoding: TableEncoding | None = None) -> Stack:
         """The rows of `tables`, each with a label, as that encoding or the settings read them."""
-        objective = self.settings.data.objective
-        tables, warnings = site_tables.with_common_columns(
-            self.tables, self.settings.data.ignore_columns
-        )
+        objective, ignored = self.settings.data.objective, self.settings.data.ignore_columns
+        tables, warnings = site_tables.with_common_columns(self.tables, ignored)
         stack = Stack([self.cells(table, warnings, encoding) for table in tables], warnings)
         for cells in stack.parts:
             for name in self.labels if objective != "next-word" else ():

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from attacks.faults import Fault
-from floa_app.assembly.experiment import assemble, counted
+from floa_app.assembly.experiment import assemble
 from floa_app.parties.attackers import Threats
 from floa_app.parties.experiment import Experiment
 from floa_app.runs.folder import RunFolder
@@ -33,10 +33,8 @@ def theorem_settings(settings: Settings) -> Settings:
     if settings.training.local_epochs:
         raise InputError("the bound counts steps: set local-steps, not local-epochs")
     if "attack" not in settings.given:
-        settings = settings.changed(
-            attack="none",
-            fault="unreliable-1" if settings.threat.fault == "none" else settings.threat.fault,
-        )
+        fault = "unreliable-1" if settings.threat.fault == "none" else settings.threat.fault
+        settings = settings.changed(attack="none", fault=fault)
     return settings.changed(
         strategy="fedavg",
         strategy_options="",
@@ -51,28 +49,15 @@ def theorem_settings(settings: Settings) -> Settings:
 def study(settings: Settings, say: Callable[[str], None]) -> dict[str, Any]:
     settings = theorem_settings(settings)
     folder, experiment = RunFolder.planned(settings.run.output_dir, "bound"), assemble(settings)
-    settings = counted(settings, experiment.data)
-    faults = _faults(experiment)
-    total = settings.run.num_server_rounds * settings.training.local_steps
+    training, last_round = settings.training, settings.run.num_server_rounds
+    faults, total = _faults(experiment), last_round * training.local_steps
 
     objective, clean = Objective(experiment), replace(experiment, threats=Threats(()))
-    found = estimate(
-        objective,
-        list(
-            _path(
-                clean,
-                settings.training.local_steps,
-                min(_CLEAN_ROUNDS, settings.run.num_server_rounds),
-            )
-        ),
-    )
-    theorem = Theorem(
-        found.constants, settings.training.learning_rate, total, settings.run.num_devices, *faults
-    )
-    say(
-        "Estimated: "
-        + ", ".join(f"{name} {value:.3g}" for name, value in asdict(found.constants).items())
-    )
+    path = _path(clean, training.local_steps, min(_CLEAN_ROUNDS, last_round))
+    found, devices = estimate(objective, list(path)), len(experiment.split.devices)
+    theorem = Theorem(found.constants, training.learning_rate, total, devices, *faults)
+    constants = (f"{name} {value:.3g}" for name, value in asdict(found.constants).items())
+    say(f"Estimated: {', '.join(constants)}")
     say(f"{'local steps':>11} {'bound':>10} {'measured':>10}   (F(w) − F(w*) after {total} steps)")
     rows = []
     for steps in _grid(total):
