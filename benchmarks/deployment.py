@@ -72,7 +72,11 @@ def _log(own: Federation, name: str) -> str:
 
 def _peaks(own: Federation) -> dict[str, int]:
     """The most resident memory that each has had, as Linux records it."""
-    marks = {"flwr-serverapp": "server", "deploy.superlink": "SuperLink", ".supernode": "auditor"}
+    marks = {
+        "flwr-serverapp": "server",
+        "internals.superlink": "SuperLink",
+        ".supernode": "auditor",
+    }
     peaks: dict[str, int] = defaultdict(int)
     for party in ("server", "auditor-0"):
         for each in own.measured(party, "pid", "cmdline"):

@@ -7,8 +7,8 @@ from flwr.app import Context, RecordDict
 from link import running
 
 from floa_app.deploy import client_app, keys, server_app
-from floa_app.deploy.gate import Gate
 from floa_app.deploy.party import Party
+from strategies.flower_internals.gate import Gate
 
 
 def edit(path, old, new):

@@ -73,8 +73,8 @@ class Link:
         identity = {"run": self.run_id, "task": run.primary_task_id, "node": SUPERLINK_NODE_ID}
         for name, value in identity.items():
             patch.setattr(TaskIdentity, f"_{name}_id", value)
-        for module in ("exchange", "downloads"):
-            patch.setattr(f"strategies.flower.{module}.time", self.clock)
+        for module in ("flower.exchange", "flower_internals.downloads"):
+            patch.setattr(f"strategies.{module}.time", self.clock)
         self.grid = HttpGrid(token="unused")
         self.grid.set_run(run)
         calls = {

@@ -14,10 +14,9 @@ from records import patients, saved
 from test_trust import node, stamped
 
 from floa_app.deploy import client_app
-from floa_app.deploy.live import Live
 from floa_app.deploy.party import Party
+from floa_app.deploy.supernode import Owner
 from floa_app.deploy.trouble import Trouble, TroubleError, told_as
-from floa_app.deploy.worker import Worker
 from floa_app.parties.device import Devices
 from floa_app.support.errors import blame
 from strategies.audit.divergence import DivergedError
@@ -124,12 +123,11 @@ def test_the_details_are_in_the_nodes_own_log_and_status(clinics, make_link, cap
     folder = clinics("device-1")
     make_link()  # a message needs a run
     party = Party(folder / "device-1")
-    worker = Worker("", Live(party.folder))
-    worker._apps["hash"] = client_app.app if app == "ours" else lambda *_: {}[f"{CELL} ward-7"]
+    run_app = client_app.app if app == "ours" else lambda *_: {}[f"{CELL} ward-7"]
     config = {"party": str(party.folder), **party.config.model_dump(by_alias=True)}
     request = wire.request(wire.to_content(stamped(folder)), 7, "train", 1)
     context = Context(0, 0, config, RecordDict(), {})
-    reply = worker._answer(request, context, None, SimpleNamespace(hash_str="hash"))
+    reply = Owner(party).answer(request, lambda: run_app(request, context))
     assert reply.error.reason == (Trouble.DATA if app == "ours" else Trouble.APP)
     for text in (caplog.text, command("status", party.folder).output):
         assert (CELL.lower() in text.lower(), "ward-7" in text) == (True, True)

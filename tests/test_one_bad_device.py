@@ -21,9 +21,9 @@ from flwr.supercore.inflatable.inflatable_object import (
 from helpers import assert_close, normal
 from link import running
 
-from floa_app.deploy.gate import Gate, ReplyLimit
 from strategies import RobustStrategy, serve_auditor
 from strategies.flower import wire
+from strategies.flower_internals.gate import Gate, ReplyLimit
 from strategies.protocol.packets import Packet
 from strategies.rules import build
 

@@ -29,12 +29,13 @@ from records import patients, saved
 from test_trust import node, stamped
 
 import floa_app
-from floa_app.deploy import certificates, starting, templates, waiting_room
+from floa_app.deploy import certificates, starting, templates
 from floa_app.deploy.live import Live
 from floa_app.deploy.logs import Log
 from floa_app.deploy.party import Party
 from floa_app.status.health import Watcher
 from floa_app.status.metrics import serving_metrics
+from strategies.flower_internals import waiting_room
 
 
 def status(folder):
@@ -323,6 +324,7 @@ SMALL_NODE = """
 import sys
 from pathlib import Path
 import floa_app.deploy.supernode, floa_app.status.metrics
+from strategies.flower_internals import supernode, worker
 from floa_app.deploy.checking import parties_in, problems
 from floa_app.deploy.assembly import assemble_party
 from floa_app.deploy.node import DeployedNode

@@ -17,7 +17,7 @@ from floa_app.simulation.shared_nodes import SharedNodes
 from floa_app.support.errors import InputError
 from strategies import RobustStrategy, find_auditor, make_auditor_key, private_mod, serve_auditor
 from strategies.flower import wire
-from strategies.flower.runtime import is_simulation
+from strategies.flower_internals.grids import is_simulation
 from strategies.protocol.packets import RefusedError
 from strategies.rules.fltrust import FLTrust
 

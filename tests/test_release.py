@@ -18,7 +18,7 @@ from safetensors.torch import load_file
 
 from floa_app.deploy.certificates import new_certificates
 from floa_app.deploy.party import Party
-from floa_app.support.flower_apps import hash_of
+from strategies.flower_internals.bundles import hash_of
 
 V1 = Path(__file__).parent / "release/v1"
 RESULTS = load_file(V1 / "results.safetensors")

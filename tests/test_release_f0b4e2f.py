@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 import floa_app
 from floa_app.deploy.certificates import new_certificates
 from floa_app.deploy.party import Party
-from floa_app.support.flower_apps import hash_of
+from strategies.flower_internals.bundles import hash_of
 
 STORED = Path(__file__).parent / "release/f0b4e2f"
 AFTER_ROUND_4 = load_file(STORED / "after-round-4.safetensors")

@@ -19,14 +19,14 @@ from typer.testing import CliRunner
 
 from floa_app.cli.main import app
 from floa_app.data.schema import read_own_data
-from floa_app.deploy import keys
 from floa_app.deploy.assembly import assemble_party
 from floa_app.deploy.node import DeployedNode
 from floa_app.deploy.party import Party
-from floa_app.deploy.supernode import vetted
+from floa_app.deploy.supernode import Owner
 from floa_app.support.errors import InputError
 from strategies.audit import signing
 from strategies.audit.messages import AuditRequest
+from strategies.flower_internals.supernode import SuperNode
 from strategies.protocol.packets import Failure, Packet
 
 
@@ -212,17 +212,18 @@ def test_forged_replayed_and_misdirected_verdicts_are_refused(federation):
 
 
 def test_only_an_approved_app_passes_flowers_own_check(federation):
-    party, key = Party(federation / "device-0"), Ed25519PrivateKey.generate()
+    party = Party(federation / "device-0")
+    node = SuperNode(Owner(party).approves, print, print)
     good = hashlib.sha256(b"good").hexdigest()
     (party.folder / "approved-apps.txt").write_text(f"\ufeff {good.upper()}  # ours\r\n")
     fabs = [
         Fab(good, b"good", {}),
         Fab(good, b"evil", {}),
         Fab(hashlib.sha256(b"evil").hexdigest(), b"evil", {"owner": "{}"}),
+        Fab(hashlib.sha256(b"evil").hexdigest(), b"good", {}),
     ]
-    assert [
-        _verify_fab(vetted(fab, party, key), {"owner": keys.public_text(key)}) for fab in fabs
-    ] == [True, False, False]
+    passed = [_verify_fab(node.vetted(fab), node.trusted_entities()) for fab in fabs]
+    assert passed == [True, False, False, False]
 
 
 def test_nodes_read_their_own_tables_by_the_federations_schema(tmp_path, floa):

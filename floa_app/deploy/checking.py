@@ -17,7 +17,7 @@ from floa_app.deploy.reaching import require_server
 from floa_app.deploy.starting import find_nginx
 from floa_app.parties.secrecy import Real
 from floa_app.support.errors import InputError, RunError, describe
-from floa_app.support.flower_apps import hash_of
+from strategies.flower_internals.bundles import hash_of
 
 
 def parties_in(folder: Path) -> list[Party]:

@@ -9,7 +9,6 @@ from pathlib import Path
 from unicodedata import normalize
 
 import numpy as np
-import tomli_w
 import torch
 
 from floa_app.assembly.defence import with_trainer_defaults
@@ -24,8 +23,9 @@ from floa_app.settings.checking import validate_as
 from floa_app.settings.fields import Trait
 from floa_app.settings.model import Settings, keys_of
 from floa_app.support.errors import InputError
-from floa_app.support.files import write_json
-from floa_app.support.flower_apps import hash_of, write_app
+from floa_app.support.files import write_json, write_toml
+from floa_app.support.flower_apps import write_app
+from strategies.flower_internals.bundles import hash_of
 
 _SUPERLINK_PORT = 39100
 _ROUND_TIMEOUT = 600.0
@@ -121,7 +121,7 @@ def _write_shared(server: Party, settings: Settings, experiment: Experiment) -> 
                 folder / name,
             )
             config[key] = name
-    (folder / "settings.toml").write_text(tomli_w.dumps(config), encoding="utf-8")
+    write_toml(folder / "settings.toml", config)
     write_json(
         folder / "schema.json", {"format-version": FORMAT_VERSION, **experiment.data.description()}
     )

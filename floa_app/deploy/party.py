@@ -10,7 +10,6 @@ from ipaddress import IPv6Address
 from pathlib import Path
 from typing import Any, Literal
 
-import tomli_w
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from floa_app.settings.checking import validate_as
@@ -19,7 +18,7 @@ from floa_app.settings.model import Settings, keys_of
 from floa_app.settings.reading import read_toml, with_canonical_keys
 from floa_app.settings.stored import stored_settings
 from floa_app.support.errors import InputError, RunError, blame
-from floa_app.support.files import read_json
+from floa_app.support.files import read_json, write_toml
 
 FORMAT_VERSION = 2
 """Of a federation: its `party.toml` and `schema.json`, and so its `settings.toml`."""
@@ -178,6 +177,5 @@ class Party:
             raise RunError(f"nginx cannot listen on port {port}: {error.strerror}") from None
 
     def write_config(self, config: Config) -> None:
-        (self.folder / "party.toml").write_text(
-            tomli_w.dumps(config.model_dump(by_alias=True)), encoding="utf-8"
-        )
+        """Write `party.toml`."""
+        write_toml(self.folder / "party.toml", config.model_dump(by_alias=True))

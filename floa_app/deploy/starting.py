@@ -10,18 +10,23 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import tomli_w
 from filelock import FileLock, Timeout
 
 from floa_app.deploy import templates
+from floa_app.deploy.keys import as_flower_stores_it
 from floa_app.deploy.live import Live
 from floa_app.deploy.logs import Log
 from floa_app.deploy.membership import make_private
-from floa_app.deploy.party import Party
+from floa_app.deploy.party import Party, Roster
 from floa_app.deploy.reaching import require_server
 from floa_app.support.errors import InputError, RunError, blame, describe
+from floa_app.support.files import write_toml
 from floa_app.support.processes import is_listening, running, search_path, wait_for_port
+
+if TYPE_CHECKING:
+    from strategies.flower_internals.control import Control
 
 START_LOCK = ".start.lock"
 
@@ -77,7 +82,7 @@ def start_node(party: Party, say: Log) -> None:
     """Runs until stopped. The SuperNode exits while it is unregistered, so it is restarted."""
     config, folder, environment = party.config, party.folder, _environment(party)
     node_config = {"party": str(folder), **config.model_dump(by_alias=True)}
-    (folder / "flwr/node-config.toml").write_text(tomli_w.dumps(node_config), encoding="utf-8")
+    write_toml(folder / "flwr/node-config.toml", node_config)
     command = [
         *(sys.executable, "-P", "-m", "floa_app.deploy.supernode", str(folder)),
         *("--superlink", config.address, "--root-certificates", str(folder / "ca.crt")),
@@ -88,9 +93,10 @@ def start_node(party: Party, say: Log) -> None:
     pause = 1.0
     while True:
         began = time.monotonic()
-        Live(folder).update({"working": False, "contact": None})
+        Live(folder).update({"working": False, "contact": None, "refusal": ""})
         with running(command, environment, say, _TIME_TO_LEAVE) as process:
             process.wait()
+        _raise_refusal(folder)
         pause = 1 if time.monotonic() - began > 60 else min(2 * pause, _LONGEST_PAUSE)
         cause = _why_it_ended(party)
         Live(folder).update({"working": False, "contact": None, "ended": cause})
@@ -110,15 +116,16 @@ def start_server(
     party: Party, resume_from: int, say: Log, when_up: Callable[[], None] = lambda: None
 ) -> None:
     """Starts or resumes the run in `run/`, and ends when it does."""
-    from floa_app.deploy.control import Control  # a node's supervisor is spared Flower's imports
+    from strategies.flower_internals.control import Control  # which a node is spared
 
     folder, environment, began = party.folder, _environment(party), time.time()
     party.require_can_listen()
     _allow_all_files()
     Live(folder).update({"phase": "starting", "connected": [], "awaited": [], "refusal": ""})
-    (folder / "flwr/run-config.toml").write_text(
-        tomli_w.dumps({"party": str(folder), "resume-from": resume_from}), encoding="utf-8"
-    )
+    address, authority = f"127.0.0.1:{party.config.port}", folder / "ca.crt"
+    link = {"address": address, "root-certificates": str(authority)}
+    write_toml(folder / "flwr/config.toml", {"superlink": {"default": "floa", "floa": link}})
+    write_toml(folder / "flwr/run-config.toml", {"party": str(folder), "resume-from": resume_from})
     proxy = [find_nginx(), "-p", f"{folder}/", "-c", "nginx.conf", "-e", "stderr"]
     run = ["flwr", "run", str(folder / "floa-run"), "--stream"]
     run += ["--run-config", str(folder / "flwr/run-config.toml")]
@@ -131,9 +138,9 @@ def start_server(
             wait_for_port(port, services[-1], log.path, host=host)
 
         serve(_superlink(party), "superlink.log", "127.0.0.1", party.config.port)
-        control = stack.enter_context(closing(Control(party)))
-        control.stop_earlier_runs()
-        control.follow(roster := party.roster(), say)  # before any node can connect
+        control = stack.enter_context(closing(Control(address, authority.read_bytes())))
+        control.stop_runs()
+        _follow(roster := party.roster(), control, say)  # before any node can connect
         _configure_nginx(party, len(roster.members))
         serve(proxy, "nginx.log", party.config.own_host, party.config.public_port)
         when_up()
@@ -142,19 +149,35 @@ def start_server(
             if any(service.poll() is not None for service in services):
                 raise RunError(f"the SuperLink or nginx ended; see the logs in {folder}")
             if roster != (roster := party.roster()):
-                control.follow(roster, say)
+                _follow(roster, control, say)
                 if _configure_nginx(party, len(roster.members)):
                     os.kill(int((folder / "flwr/nginx.pid").read_text()), signal.SIGHUP)
             time.sleep(1)
+    _raise_refusal(folder)
+    _require_success(folder / "run/summary.json", began)
+
+
+def _raise_refusal(folder: Path) -> None:
+    """Raise what a process of this party noted as its reason not to start."""
     if refusal := Live(folder).facts.get("refusal"):
         raise InputError(refusal)
-    _require_success(folder / "run/summary.json", began)
+
+
+def _follow(roster: Roster, control: "Control", say: Log) -> None:
+    """Register the roster's keys at the SuperLink, and unregister all others."""
+    names = {as_flower_stores_it(own.node_key): name for name, own in roster.members.items()}
+    wanted = [key for key, name in names.items() if not roster.members[name].revoked]
+    removed, added = control.admit_only(sorted(wanted, key=names.__getitem__))
+    for key in removed:
+        say(f"Revoked {names.get(key, 'a key that was replaced')}")
+    for key in added:
+        say(f"Registered {names[key]}")
 
 
 def _superlink(party: Party) -> list[str]:
     folder = party.folder
     return [
-        *(sys.executable, "-P", "-m", "floa_app.deploy.superlink", str(folder)),
+        *(sys.executable, "-P", "-m", "strategies.flower_internals.superlink", str(folder)),
         *("--host", "127.0.0.1", "--port", str(party.config.port)),
         *("--control-api-address", "127.0.0.1:0", "--database", str(folder / "flwr/state.db")),
         *("--ssl-ca-certfile", str(folder / "ca.crt")),

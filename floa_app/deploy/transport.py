@@ -12,7 +12,6 @@ from flwr.app import MessageType
 from flwr.serverapp import Grid
 
 from floa_app.deploy import pieces
-from floa_app.deploy.gate import ReplyLimit
 from floa_app.deploy.keys import as_flower_stores_it
 from floa_app.deploy.live import Live
 from floa_app.deploy.party import FIGURES, Member, Party
@@ -23,6 +22,7 @@ from strategies.audit import signing
 from strategies.flower import wire
 from strategies.flower.exchange import exchange_packets
 from strategies.flower.nodes import AUDIT
+from strategies.flower_internals.gate import ReplyLimit
 from strategies.protocol.global_model import GlobalModel
 from strategies.protocol.packets import PROTOCOL_VERSION, Failure, Packet, Reply
 from strategies.protocol.spool import Spool

@@ -7,14 +7,13 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-import tomli_w
-
 from floa_app.deploy.party import Party
 from floa_app.deploy.starting import start_server, started
 from floa_app.deploy.templates import DOWNLOADS
 from floa_app.parties.secrecy import ACCOUNT
 from floa_app.settings.reading import read_toml
 from floa_app.support.errors import InputError
+from floa_app.support.files import write_toml
 from floa_app.support.processes import free_port, running, search_path
 
 _NOT_COPIED = ("flwr", "run", "state", "*.log*", "status.json", ACCOUNT, DOWNLOADS)
@@ -37,7 +36,7 @@ def loopback_copy(parties: Sequence[Party], target: Path, rounds: int) -> list[P
         }
         copy.write_config(party.config.model_copy(update=changes))
         settings = read_toml(copy.folder / "settings.toml") | {"num-server-rounds": rounds}
-        (copy.folder / "settings.toml").write_text(tomli_w.dumps(settings), encoding="utf-8")
+        write_toml(copy.folder / "settings.toml", settings)
         copies.append(copy)
     return copies
 

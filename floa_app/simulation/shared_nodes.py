@@ -13,7 +13,7 @@ from strategies import find_auditor
 from strategies.flower import wire
 from strategies.flower.exchange import NO_REPLY, exchange_packets
 from strategies.flower.nodes import Nodes
-from strategies.flower.runtime import is_simulation
+from strategies.flower_internals.grids import is_simulation
 from strategies.protocol.global_model import GlobalModel
 from strategies.protocol.packets import Failure, Packet, Reply, unbundle
 

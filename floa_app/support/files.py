@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import tomli_w
+
 from floa_app.support.errors import InputError, blame
 
 
@@ -43,6 +45,12 @@ def sync(path: Path) -> None:
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
     with replacing(path) as temporary:
         temporary.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+
+def write_toml(path: Path, content: Mapping[str, Any]) -> None:
+    """Write a TOML file whole, or leave the old one."""
+    with replacing(path) as temporary:
+        temporary.write_text(tomli_w.dumps(content), encoding="utf-8")
 
 
 def read_json(path: Path, version: int) -> dict[str, Any]:

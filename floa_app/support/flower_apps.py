@@ -1,10 +1,9 @@
 """The Flower app that the commands write for a run."""
 
-import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 
-import tomli_w
+from floa_app.support.files import write_toml
 
 
 def write_app(folder: Path, config: Mapping[str, object], package: str = "floa_app") -> None:
@@ -20,12 +19,4 @@ def write_app(folder: Path, config: Mapping[str, object], package: str = "floa_a
         "description": "One run",
         "license": "Apache-2.0",
     }
-    folder.mkdir(parents=True, exist_ok=True)
-    text = tomli_w.dumps({"project": project, "tool": {"flwr": {"app": app}}})
-    (folder / "pyproject.toml").write_text(text, encoding="utf-8")
-
-
-def hash_of(app: Path) -> str:
-    from flwr.cli.build import build_fab_from_disk  # slow to import
-
-    return hashlib.sha256(build_fab_from_disk(app)).hexdigest()
+    write_toml(folder / "pyproject.toml", {"project": project, "tool": {"flwr": {"app": app}}})

@@ -3,15 +3,12 @@
 from collections.abc import Callable
 from logging import ERROR
 
-from flwr.app import ConfigRecord, Context, Error, Message
+from flwr.app import ConfigRecord, Context, Message
 from flwr.common import log
-from flwr.common.constant import ErrorCode
+
+from strategies.flower_internals.failures import failure
 
 _CLEARED = "floa-cleared"
-
-
-def failure(request: Message, reason: str) -> Message:
-    return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=request)
 
 
 def discreetly(
@@ -40,4 +37,5 @@ def clear_to_leave(context: Context) -> None:
 
 
 def take_clearance(context: Context) -> bool:
+    """Whether `clear_to_leave` was called for this reply. That holds only once."""
     return context.state.pop(_CLEARED, None) is not None

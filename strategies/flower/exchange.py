@@ -7,12 +7,11 @@ from contextlib import closing
 from typing import TypeVar
 
 from flwr.app import Message, RecordDict
-from flwr.common.constant import SUPERLINK_NODE_ID
 from flwr.serverapp import Grid
-from flwr.superlink.grid import HttpGrid
 
 from strategies.flower import wire
-from strategies.flower.downloads import Downloads
+from strategies.flower_internals.downloads import Downloads
+from strategies.flower_internals.grids import has_superlink, is_from_superlink
 from strategies.protocol.packets import Failure, Reply, printable
 
 Key = TypeVar("Key")
@@ -36,7 +35,7 @@ def exchange(
             waiting[id_] = key
         else:
             yield key, _NOT_SENT
-    inbox = Downloads(grid, most_bytes) if isinstance(grid, HttpGrid) else _WholeMessages(grid)
+    inbox = Downloads(grid, most_bytes) if has_superlink(grid) else _WholeMessages(grid)
     with closing(inbox):
         while waiting and (waited := time.monotonic() - started) < timeout:
             if not inbox.busy:  # Flower's own fixed pause can double the time of a small round
@@ -50,8 +49,8 @@ def exchange(
 
 
 def _batches(grid: Grid, requests: Mapping[Key, Message]) -> Iterator[list[Message]]:
-    """A real SuperLink gives the pieces of one call only so long to arrive, however busy it is."""
-    size = _AT_ONCE if isinstance(grid, HttpGrid) else max(1, len(requests))
+    """The requests, a few at a time for a real SuperLink, which limits how long one call takes."""
+    size = _AT_ONCE if has_superlink(grid) else max(1, len(requests))
     messages = list(requests.values())
     return (messages[start : start + size] for start in range(0, len(messages), size))
 
@@ -59,21 +58,21 @@ def _batches(grid: Grid, requests: Mapping[Key, Message]) -> Iterator[list[Messa
 def exchange_packets(
     grid: Grid, requests: Mapping[Key, Message], timeout: float, most_bytes: float = math.inf
 ) -> Iterator[tuple[Key, Reply]]:
+    """As `exchange`, with each reply read as a packet."""
     for key, arrived in exchange(grid, requests, timeout, most_bytes):
         yield key, wire.read_reply(arrived)
 
 
 def content_of(reply: Message | Failure, request: Message) -> RecordDict | Failure:
-    """A reply speaks for the node that was asked, and for no other."""
+    """The reply's content, or a failure if it is an error or not from the node that was asked."""
     if isinstance(reply, Failure):
         return reply
-    sender = reply.metadata.src_node_id
     if reply.has_error():
         # Ray puts a traceback before the cause.
         lines = (reply.error.reason or "").strip().splitlines() or ["no reason given"]
-        who = "the SuperLink reports" if sender == SUPERLINK_NODE_ID else "the node failed"
+        who = "the SuperLink reports" if is_from_superlink(reply) else "the node failed"
         return Failure(f"{who}: {printable(lines[-1])}")
-    if sender != request.metadata.dst_node_id:
+    if reply.metadata.src_node_id != request.metadata.dst_node_id:
         return Failure("its reply claims to be from another node")
     if reply.metadata.reply_to_message_id != request.metadata.message_id:
         return Failure("its reply claims to answer another request")

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from flwr.app import Error, Message, RecordDict
-from flwr.serverapp import Grid
 
 from strategies.flower.exchange import NO_REPLY, content_of, exchange
+from strategies.flower_internals.grids import WrappingGrid
 from strategies.protocol.packets import Failure
 
 Key = TypeVar("Key")
@@ -17,14 +17,13 @@ _SPARE_BYTES = 1 << 26
 
 
 def reply_limit(request: Message) -> int:
-    """An ordinary client may answer in a wider type, and add records of its own."""
+    """The most bytes for a reply. An ordinary client may use a wider type, and add records."""
     records = request.content.array_records.values()
     return 4 * sum(record.count_bytes() for record in records) + _SPARE_BYTES
 
 
-class GuardedGrid(Grid):
-    def __init__(self, grid: Grid) -> None:
-        self.inner = grid
+class GuardedGrid(WrappingGrid):
+    """Wraps a grid, so that each reply has a deadline, a size limit and a checked sender."""
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
@@ -40,32 +39,6 @@ class GuardedGrid(Grid):
                 self.inner, requests, math.inf if timeout is None else timeout, limit
             )
         ]
-
-    @property
-    def run(self) -> Any:
-        return self.inner.run
-
-    def set_run(self, run: Any) -> None:
-        self.inner.set_run(run)
-
-    def create_message(self, *arguments: Any, **options: Any) -> Message:
-        return self.inner.create_message(*arguments, **options)
-
-    def get_node_ids(self) -> Iterable[int]:
-        return self.inner.get_node_ids()
-
-    def get_nodes(self) -> Iterable[Any]:
-        return self.inner.get_nodes()
-
-    def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
-        return self.inner.push_messages(messages)
-
-    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
-        return self.inner.pull_messages(message_ids)
-
-
-def unguarded(grid: Grid) -> Grid:
-    return grid.inner if isinstance(grid, GuardedGrid) else grid
 
 
 def matched(

@@ -10,8 +10,8 @@ from flwr.serverapp import Grid
 
 from strategies.flower import wire
 from strategies.flower.exchange import exchange_packets
-from strategies.flower.guarded_grid import matched, reply_limit, unguarded
-from strategies.flower.runtime import is_simulation
+from strategies.flower.guarded_grid import matched, reply_limit
+from strategies.flower_internals.grids import is_simulation, unguarded
 from strategies.protocol.global_model import GlobalModel
 from strategies.protocol.packets import Packet, Reply
 

@@ -11,7 +11,8 @@ from flwr.clientapp.typing import ClientAppCallable, Mod
 from flwr.common import log
 
 from strategies.flower import wire
-from strategies.flower.discretion import discreetly, failure, take_clearance
+from strategies.flower.discretion import discreetly, take_clearance
+from strategies.flower_internals.failures import failure
 from strategies.private.contributors import FEWEST, require_fewest
 from strategies.private.keys import read_public_key
 from strategies.private.sealing import Occasion

@@ -53,7 +53,7 @@ def find_auditor(grid: Grid, timeout: float = 300.0) -> int:
     """
     # Slow to import, and no node needs them.
     from strategies.flower.exchange import NO_REPLY, exchange_packets
-    from strategies.flower.runtime import is_simulation
+    from strategies.flower_internals.grids import is_simulation
 
     if not is_simulation(grid):
         raise ValueError(

@@ -1,6 +1,5 @@
 """The Flower strategy that wraps a rule."""
 
-import inspect
 import math
 import statistics
 from collections import defaultdict
@@ -12,7 +11,6 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricReco
 from flwr.common import log
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
-from flwr.superlink.grid import HttpGrid, InMemoryGrid
 
 from strategies import rules
 from strategies.audit.judge import Judge
@@ -21,8 +19,9 @@ from strategies.findings import UNSEEN, Finding
 from strategies.flower import wire
 from strategies.flower.guarded_grid import GuardedGrid, matched
 from strategies.flower.nodes import Nodes
-from strategies.flower.runtime import is_simulation
 from strategies.flower.wrapped import Wrapped
+from strategies.flower_internals.grids import is_flowers_own, is_simulation
+from strategies.flower_internals.privacy_wrappers import refuse_privacy_wrappers
 from strategies.private.contributors import FEWEST
 from strategies.private.keys import KeyFolder
 from strategies.private.protocol import Private
@@ -135,14 +134,14 @@ class RobustStrategy(Strategy):
         """Flower's loop, in which `timeout` holds for each reply on its own."""
         rest = num_rounds, timeout, train_config, evaluate_config, evaluate_fn
         # A grid of the user's own making keeps its own `send_and_receive`.
-        guarded = GuardedGrid(grid) if isinstance(grid, HttpGrid | InMemoryGrid) else grid
+        guarded = GuardedGrid(grid) if is_flowers_own(grid) else grid
         return super().start(guarded, initial_arrays, *rest)
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         """The round's training requests, for a sample of the nodes that leaves out the auditor."""
-        _refuse_privacy_wrappers()
+        refuse_privacy_wrappers()
         state, rule = arrays.to_torch_state_dict(), self._server.judge.rule
         self._types = {name: tensor.dtype for name, tensor in state.items()}
         self._model = GlobalModel.of(state, self._buffers).to(self._device)
@@ -264,16 +263,6 @@ class RobustStrategy(Strategy):
         for warning in set(result.warnings) - self._warned:
             log(WARNING, "%s", warning)
             self._warned.add(warning)
-
-
-def _refuse_privacy_wrappers() -> None:
-    """They say nothing to the strategy inside them, so only the callers show them."""
-    for caller in inspect.stack(context=0):
-        if caller.frame.f_globals.get("__name__", "").startswith("flwr.serverapp.strategy.dp_"):
-            raise ValueError(
-                "Flower's differential-privacy wrappers size their noise for equal weights. A "
-                "robust rule can give one device far more, so their guarantee would not hold"
-            )
 
 
 def _content(server_round: int, arrays: ArrayRecord, config: ConfigRecord) -> RecordDict:

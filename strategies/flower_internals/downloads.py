@@ -13,17 +13,23 @@ from typing import Any
 
 import httpx
 from flwr.app import Message
-from flwr.common.serde import message_from_proto
-from flwr.proto.message_pb2 import ConfirmMessageReceivedRequest, PullObjectRequest
-from flwr.proto.message_pb2 import Message as Envelope
-from flwr.proto.runtime_pb2 import PullAppMessagesRequest
-from flwr.supercore.inflatable.inflatable_object import (
-    get_object_head_values_from_object_content as head_of,
-)
-from flwr.supercore.inflatable.inflatable_utils import inflate_object_from_contents
-from flwr.superlink.grid import HttpGrid
 
+from strategies.flower_internals.hooks import hooking, require
 from strategies.protocol.packets import Failure, RefusedError, printable
+
+with hooking():
+    from flwr.common.serde import message_from_proto
+    from flwr.proto.message_pb2 import ConfirmMessageReceivedRequest, PullObjectRequest
+    from flwr.proto.runtime_pb2 import PullAppMessagesRequest
+    from flwr.supercore.inflatable.inflatable_object import (
+        get_object_head_values_from_object_content as head_of,
+    )
+    from flwr.supercore.inflatable.inflatable_utils import inflate_object_from_contents
+    from flwr.supercore.runtime import RuntimeHttpClient
+    from flwr.superlink.grid import HttpGrid
+
+require(HttpGrid, "_runtime_client")
+require(RuntimeHttpClient, "PullMessages", "PullObject", "ConfirmMessageReceived")
 
 _TURN = 0.25  # seconds for one reply's pieces, before the others get theirs
 _MOST_FLOWING = 1 << 26  # bytes of half-fetched replies, above which the later ones wait
@@ -38,7 +44,9 @@ class _Download:
 
 
 class Downloads:
-    def __init__(self, grid: HttpGrid, most_bytes: float) -> None:
+    """The replies on their way through a SuperLink's grid, each of at most `most_bytes`."""
+
+    def __init__(self, grid: Any, most_bytes: float) -> None:
         self._client, self._most_bytes = grid._runtime_client, most_bytes
         self._sender: dict[str, Any] = {"node": grid.node, "run_id": grid.run.run_id}
         self.unfinished: dict[str, _Download] = {}
@@ -68,6 +76,7 @@ class Downloads:
             yield id_, arrived
 
     def close(self) -> None:
+        """Let the SuperLink delete the replies that never became whole."""
         for download in self.unfinished.values():
             self._release(download.root)
 
@@ -81,16 +90,14 @@ class Downloads:
             else:
                 yield from (found for id_ in asked for found in self._list([id_]))
             return
-        yield from (found for envelope in listed for found in self._begin(envelope, asked))
-
-    def _begin(self, envelope: Envelope, asked: list[str]) -> Iterator[tuple[str, Message]]:
-        id_, root = envelope.metadata.reply_to_message_id, envelope.metadata.message_id
-        if id_ in asked and not envelope.HasField("error"):
-            self.unfinished[id_] = _Download(root, [root])
-            return
-        self._release(root)
-        if id_ in asked:  # and not a message that some node sent unasked
-            yield id_, message_from_proto(envelope)
+        for envelope in listed:
+            id_, root = envelope.metadata.reply_to_message_id, envelope.metadata.message_id
+            if id_ in asked and not envelope.HasField("error"):
+                self.unfinished[id_] = _Download(root, [root])
+                continue
+            self._release(root)
+            if id_ in asked:  # and not a message that some node sent unasked
+                yield id_, message_from_proto(envelope)
 
     def _advance(self, download: _Download) -> bool:
         """Whether it is whole. Pieces are found from the pieces, not from the sender's list."""

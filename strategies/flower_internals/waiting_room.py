@@ -7,20 +7,25 @@ answer to an authenticated node waits here, so a connection that breaks loses no
 import asyncio
 from contextlib import suppress
 
-from flwr.proto.fleet_pb2 import PullMessagesRequest
-from flwr.proto.runtime_pb2 import PushAppMessagesRequest
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from strategies.flower_internals.hooks import hooking
+
+with hooking():
+    from flwr.proto.fleet_pb2 import PullMessagesRequest
+    from flwr.proto.runtime_pb2 import PushAppMessagesRequest
 
 LONGEST_WAIT = 20.0
 """Seconds. A node gives up on a request after 30."""
 
 _NODE_ASKS, _NODE_CONFIRMS = "/v1/fleet/pull-messages", "/v1/fleet/confirm-message-received"
 _SERVER_SENDS, _SERVER_ASKS = "/v1/runtime/push-messages", "/v1/runtime/pull-messages"
+PATHS = _NODE_ASKS, _NODE_CONFIRMS, _SERVER_SENDS, _SERVER_ASKS
 
 
 class WaitingRoom:
-    """ASGI middleware."""
+    """ASGI middleware that turns the nodes' polling into long polling."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -71,7 +76,7 @@ class WaitingRoom:
         self._addressed.clear()
 
     async def _wait(self, node: int) -> None:
-        """A call that came while the node was being answered counts too."""
+        """Wait until the node has a message, which may have come while it was being answered."""
         called = self._waiting.setdefault(node, asyncio.Event())
         await _in_time(called)
         called.clear()

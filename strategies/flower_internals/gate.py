@@ -18,22 +18,23 @@ from tempfile import SpooledTemporaryFile
 from typing import IO
 
 from flwr.app import Error
-from flwr.app.message import make_message
-from flwr.common.constant import ErrorCode
-from flwr.common.serde import message_to_proto
-from flwr.common.serde_utils import metadata_from_proto
-from flwr.proto.fleet_pb2 import PushMessagesRequest, PushMessagesResponse
-from flwr.proto.message_pb2 import ObjectTree, PushObjectRequest, PushObjectResponse
-from flwr.server.superlink.linkstate import LinkState
-from flwr.supercore.inflatable.inflatable_object import (
-    get_object_head_values_from_object_content as head_of,
-)
-from flwr.supercore.inflatable.inflatable_object import get_object_id, iterate_object_tree
-from flwr.supercore.inflatable.inflatable_utils import validate_object_content
-from flwr.superlink.servicer.fleet.fleet_handlers import push_messages, push_object
 
-from floa_app.support.errors import describe
-from floa_app.support.files import write_json
+from strategies.flower_internals.hooks import hooking
+
+with hooking():
+    from flwr.app.message import make_message
+    from flwr.common.constant import ErrorCode
+    from flwr.common.serde import message_to_proto
+    from flwr.common.serde_utils import metadata_from_proto
+    from flwr.proto.fleet_pb2 import PushMessagesRequest, PushMessagesResponse
+    from flwr.proto.message_pb2 import ObjectTree, PushObjectRequest, PushObjectResponse
+    from flwr.server.superlink.linkstate import LinkState
+    from flwr.supercore.inflatable.inflatable_object import (
+        get_object_head_values_from_object_content as head_of,
+    )
+    from flwr.supercore.inflatable.inflatable_object import get_object_id, iterate_object_tree
+    from flwr.supercore.inflatable.inflatable_utils import validate_object_content
+    from flwr.superlink.servicer.fleet.fleet_handlers import push_messages, push_object
 
 _SPARE_BYTES = 1 << 22
 _IN_MEMORY = 1 << 20
@@ -42,22 +43,30 @@ _LIMIT_FILE = "flwr/reply-limit.json"
 
 @dataclass(frozen=True)
 class ReplyLimit:
-    """The run knows its model, and leaves this for the SuperLink before it asks any node."""
+    """The most bytes and pieces that a reply may have.
+
+    Only the run knows its model, so it leaves this for the SuperLink before it asks any node.
+    """
 
     size: int
     pieces: int
 
     @classmethod
     def for_model(cls, size: int, tensors: int) -> "ReplyLimit":
+        """The limit for a model of `size` bytes in so many tensors."""
         # Flower makes two pieces of an array, and one more for each 5 MiB.
         return cls(size + _SPARE_BYTES, 2 * tensors + (size >> 22) + 32)
 
     @classmethod
     def read(cls, party: Path) -> "ReplyLimit":
+        """The limit that the run left in the server's folder."""
         return cls(**json.loads((party / _LIMIT_FILE).read_text(encoding="utf-8")))
 
     def write(self, party: Path) -> None:
-        write_json(party / _LIMIT_FILE, asdict(self))
+        """Leave the limit in the server's folder, where it is never seen half written."""
+        (draft := party / f"{_LIMIT_FILE}.new").parent.mkdir(exist_ok=True)
+        draft.write_text(json.dumps(asdict(self)), encoding="utf-8")
+        draft.replace(party / _LIMIT_FILE)
 
 
 @dataclass
@@ -112,6 +121,7 @@ class Gate:
         self._arriving: dict[int, _Arriving] = {}
 
     def push_messages(self, request: PushMessagesRequest, state: LinkState) -> PushMessagesResponse:
+        """Take a reply's envelope and its list of pieces, and store nothing yet."""
         node, envelope = request.node.node_id, request.messages_list[0].metadata
         # Flower has authenticated `request.node`, and nothing else.
         own_reply = envelope.src_node_id == node and envelope.reply_to_message_id
@@ -140,6 +150,7 @@ class Gate:
         )
 
     def push_object(self, request: PushObjectRequest, state: LinkState) -> PushObjectResponse:
+        """Take one piece, and with the last one store the whole reply."""
         node, problem = request.node.node_id, None
         with self._lock:
             arriving = self._arriving.get(node)
@@ -163,16 +174,14 @@ class Gate:
 def _store(request: PushMessagesRequest, read: Callable[[str], bytes], state: LinkState) -> None:
     taken, run = push_messages(request, state), request.messages_list[0].metadata.run_id
     for piece in dict.fromkeys(taken.objects_to_push):
-        sent = {"object_id": piece, "object_content": read(piece)}
-        push_object(
-            PushObjectRequest(node=request.node, run_id=run, session_id=taken.session_id, **sent),
-            state,
-        )
+        sent = {"session_id": taken.session_id, "object_id": piece, "object_content": read(piece)}
+        push_object(PushObjectRequest(node=request.node, run_id=run, **sent), state)
 
 
 def _refuse(request: PushMessagesRequest, cause: Exception, state: LinkState) -> None:
-    """An error goes to the server in the reply's place, so that the audit log has the cause."""
-    error = Error(ErrorCode.UNKNOWN, f"the SuperLink refused its reply: {describe(cause)}")
+    """Store an error in the reply's place, so that the audit log has the cause."""
+    reason = cause if type(cause) is ValueError else f"{type(cause).__name__}: {cause}"
+    error = Error(ErrorCode.UNKNOWN, f"the SuperLink refused its reply: {reason}")
     message = make_message(metadata_from_proto(request.messages_list[0].metadata), error=error)
     envelope, tree = message_to_proto(message), ObjectTree(object_id=message.object_id)
     envelope.metadata.message_id = message.object_id
