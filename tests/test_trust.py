@@ -230,7 +230,8 @@ def test_nodes_read_their_own_tables_by_the_federations_schema(tmp_path, floa):
     pd.DataFrame(
         {"x": range(200), "site": ["a", "b"] * 100, "label": ["no"] * 100 + ["yes"] * 100}
     ).to_csv("all.csv")
-    assert deploy("init", "f", "dataset=all.csv", "num-devices=2", "root-size=10").exit_code == 0
+    settings = "dataset=all.csv", "keep-columns=x", "num-devices=2", "root-size=10"
+    assert deploy("init", "f", *settings).exit_code == 0
     schema = Party(tmp_path / "f/device-0").schema
     x = schema["preprocessing"]["features"][1]
     (tmp_path / "own.csv").write_text("LABEL;x;site\nyes;1,5;b\n")
