@@ -6,20 +6,26 @@ import shutil
 import sys
 import tomllib
 from importlib.metadata import packages_distributions
+from pathlib import Path
 
+import pandas as pd
 import pytest
 from conftest import PROJECT
 from helpers import command
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from floa_app.support.errors import describe
+
 PYPROJECT = tomllib.loads((PROJECT / "pyproject.toml").read_text())
 PACKAGES = "floa_app", "strategies", "attacks"
+FEATURES = "hdf5", "onnx", "pretrained"
 PIP = (sys.executable, "-m", "pip", "--disable-pip-version-check", "--no-cache-dir")
 OFFLINE = ("--no-index", "--no-deps", "--no-build-isolation")
 MAIN_JOB = """
 import random, sys, floa_app
 assert "torch" not in sys.modules
+sys.modules |= dict.fromkeys(["h5py", "onnx", "onnxscript", "peft", "timm", "transformers"])
 draws = random.getstate()
 print(floa_app.__file__, floa_app.run(progress=False).summary["accuracy"])
 assert random.getstate() == draws
@@ -85,7 +91,8 @@ def imported_by(package):
 
 def test_all_that_is_imported_is_declared():
     project, owners = PYPROJECT["project"], packages_distributions()
-    declared = names([*project["dependencies"], *project["optional-dependencies"]["pretrained"]])
+    extras = (own for extra in FEATURES for own in project["optional-dependencies"][extra])
+    declared = names([*project["dependencies"], *extras])
     modules = {module for package in PACKAGES for module in imported_by(package)}
     modules -= {*sys.stdlib_module_names, *PACKAGES, "IPython"}  # a notebook brings its own
     assert {own for own in modules if not names(owners.get(own, ())) & declared} == set()
@@ -95,6 +102,44 @@ def test_the_other_lists_of_dependencies_agree():
     required, extras = (PYPROJECT["project"][k] for k in ("dependencies", "optional-dependencies"))
     every = names(own for listed in (required, *extras.values()) for own in listed)
     assert set(PYPROJECT["tool"]["uv"]["exclude-dependencies"]) == every
+    assert {own for extra in FEATURES for own in extras[extra]} <= set(extras["test"])
     lines = (PROJECT / "requirements-node.txt").read_text().splitlines()
     on_a_node = {line for line in lines if not line.startswith("#")}
     assert on_a_node <= {own.replace("[simulation]", "") for own in required}
+
+
+@pytest.mark.parametrize(
+    ("module", "settings", "extra"),
+    [
+        ("h5py", ["dataset=uav", "data-dir=."], "hdf5"),
+        ("timm", ["model=timm:resnet18"], "pretrained"),
+        ("peft", ["model=timm:resnet18"], "pretrained"),
+    ],
+)
+def test_a_missing_extra_is_named_before_training(floa, monkeypatch, module, settings, extra):
+    monkeypatch.setitem(sys.modules, module, None)
+    done = command("run", "engine=local", "output-dir=run", *settings)
+    assert done.exit_code == 2
+    assert f"needs {module}" in done.output
+    assert done.output.endswith(f'pip install ".[{extra}]"\n')
+    assert module in names(PYPROJECT["project"]["optional-dependencies"][extra])
+    assert not Path("run").exists()
+
+
+def test_only_an_export_to_onnx_needs_that_extra(floa, monkeypatch):
+    command("run", "engine=local", "output-dir=run", "num-server-rounds=1")
+    for module in ("onnxscript", "onnx"):
+        monkeypatch.setitem(sys.modules, module, None)
+        done = command("export", "run", "model.onnx")
+        assert (done.exit_code, Path("model.onnx").exists()) == (2, False)
+        assert f"needs {module}," in done.output
+        assert done.output.endswith('pip install ".[onnx]"\n')
+    assert command("export", "run", "model.pt2").exit_code == 0
+
+
+def test_a_package_that_pandas_misses_is_named_with_its_command(monkeypatch, tmp_path):
+    pd.DataFrame({"x": [1]}).to_excel(tmp_path / "t.xlsx")
+    monkeypatch.setitem(sys.modules, "openpyxl", None)
+    with pytest.raises(ImportError) as raised:
+        pd.read_excel(tmp_path / "t.xlsx")
+    assert describe(raised.value).endswith("run: pip install openpyxl")

@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 from tiny_models import CALM, texts, write_models
 
 from floa_app.data.texts import as_bytes
-from floa_app.pretrained import hub, hugging_face, opening
+from floa_app.pretrained import hub, hugging_face
 from floa_app.training.evaluation import Evaluator
 
 
@@ -198,7 +198,7 @@ def test_empty_and_long_texts_pickles_size_and_a_missing_extra(floa, table, mode
     Path("old/config.json").write_text(json.dumps(config | {"vocab_size": 10**11}))
     save_file({}, "old/model.safetensors")
     assert "choose a smaller model" in floa(*table, *CALM, "model=hf:old").output
-    monkeypatch.setattr(opening, "find_spec", lambda _: None)
+    monkeypatch.setattr("floa_app.support.errors.find_spec", lambda _: None)
     assert "[pretrained]" in floa(*table, *CALM).output
 
 

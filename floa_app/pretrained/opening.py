@@ -4,14 +4,13 @@ import importlib
 from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
-from importlib.util import find_spec
 
 from floa_app.data.cache import fingerprint
 from floa_app.data.schema import Schema
 from floa_app.pretrained.backbone import LONGEST_TEXT, Backbone
 from floa_app.settings.model import Settings
 from floa_app.settings.options import bind, parse_options
-from floa_app.support.errors import InputError, blame
+from floa_app.support.errors import InputError, blame, require_installed
 from floa_app.training.network import seeded
 
 _LIBRARIES = {
@@ -40,8 +39,7 @@ def check_pretrained(settings: Settings) -> None:
             raise InputError("text-column, lora-rank and next-word need a model such as hf:NAME")
         return
     library = str(spec.model).partition(":")[0]
-    if absent := [name for name in (_LIBRARIES[library][0], "peft") if find_spec(name) is None]:
-        raise InputError(f'model {spec.model} needs {absent[0]}: pip install ".[pretrained]"')
+    require_installed(f"model {spec.model}", _LIBRARIES[library][0], "peft")
     if bool(data.text_column) != (library == "hf"):
         raise InputError("an hf: model takes a table's text-column, and a timm: model images")
     if data.objective == "next-word" and not spec.lora_rank:

@@ -8,11 +8,12 @@ import torch
 
 from floa_app.serving.preprocessing import on_raw_inputs
 from floa_app.serving.saved import SavedModel
-from floa_app.support.errors import InputError, blame
+from floa_app.support.errors import InputError, blame, require_installed
 from floa_app.support.files import replacing
 
 
 def export(run: Path, file: Path) -> None:
+    """Write the run's model to a new file: ONNX if its name ends in `.onnx`, else a `.pt2`."""
     if file.exists() and (not file.is_file() or file.stat().st_size):
         raise InputError(f"{file} already exists")
     model = SavedModel.open(run)
@@ -25,13 +26,17 @@ def export(run: Path, file: Path) -> None:
 
 
 def _as_onnx(model: SavedModel) -> bytes:
-    from floa_app.serving.onnx_graph import as_onnx  # slow to import
+    require_installed("ONNX", "onnx", "onnxscript")
+    from floa_app.serving.onnx_graph import as_onnx
 
     return bytes(as_onnx(model).SerializeToString())
 
 
 def _as_program(model: SavedModel) -> bytes:
-    """Made in memory, since PyTorch's writer aborts the process when a write fails."""
+    """The model as `torch.export` saves it.
+
+    It is made in memory, since PyTorch's writer aborts the process when a write fails.
+    """
     whole, example = on_raw_inputs(model.network.module, model.about)
     shapes = ({0: torch.export.Dim.AUTO},)
     program = torch.export.export(whole.eval(), (example,), dynamic_shapes=shapes)

@@ -15,7 +15,7 @@ from floa_app.data.tables.loading import table_data
 from floa_app.data.tables.sources import Sources
 from floa_app.settings.given import Source
 from floa_app.settings.model import Settings
-from floa_app.support.errors import InputError, blame
+from floa_app.support.errors import InputError, blame, require_installed
 
 _ADULT = (
     "age workclass fnlwgt education education-num marital-status occupation relationship race sex "
@@ -82,6 +82,7 @@ def sports(folder: Path, settings: Settings) -> Data:
 
 def uav(folder: Path, settings: Settings) -> Data:
     """The first pub_datasetN.mat: HDF5 with an example in each column, and the label last."""
+    require_installed("the data set uav", "h5py")
     import h5py
 
     path = _need(folder, *(f"pub_dataset{number}.mat" for number in range(1, 7)))
