@@ -155,7 +155,7 @@ def test_without_a_label_a_header_of_years_is_listed(tmp_path):
     ["name, first,id", '"name, first",id', '"name, first","id"', '["id", "Name, first"]'],
 )
 def test_a_setting_can_name_a_column_with_a_comma(read, typed):
-    ignored = read_arguments([f"ignore-columns={typed}"]).ignore_columns
+    ignored = read_arguments([f"ignore-columns={typed}"]).data.ignore_columns
     data = read({"name, first": cycled("a"), "id": cycled(1)}, ignore_columns=ignored)
     assert [own["name"] for own in data.preprocessing["features"]] == ["age"]
     assert read({"ill, now": cycled("a", "b")}, label="ill, now").classes == ("a", "b")
