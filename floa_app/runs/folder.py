@@ -13,13 +13,12 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import tomli_w
 from filelock import FileLock, Timeout
 
 from floa_app.settings.model import FIELDS, Settings
 from floa_app.settings.stored import stored_settings
 from floa_app.support.errors import InputError, blame
-from floa_app.support.files import make_folder, read_json, replacing, sync, write_json
+from floa_app.support.files import make_folder, read_json, sync, write_json, write_toml
 
 FORMAT_VERSION = 2
 _LOCK = ".lock"
@@ -99,8 +98,7 @@ class RunFolder:
     def _write_settings(self, settings: Settings) -> None:
         # Without these, the file can be run again.
         config = settings.as_config(FIELDS.keys() - {"output-dir", "resume", "resume-from"})
-        with replacing(self.path / "settings.toml") as file:
-            file.write_text(tomli_w.dumps(config), encoding="utf-8")
+        write_toml(self.path / "settings.toml", config)
 
     @property
     def version(self) -> int:

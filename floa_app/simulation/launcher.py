@@ -8,9 +8,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-import tomli_w
-
 from floa_app.settings.fields import Scalar
+from floa_app.support.files import write_toml
 from floa_app.support.flower_apps import write_app
 from floa_app.support.processes import free_port, running, search_path, wait_for_port
 from floa_app.support.telemetry import quiet_environment
@@ -29,7 +28,7 @@ class SuperLink:
         """Run the app with these settings, and stream its log to the terminal."""
         write_app(self.home / "floa-run", config)
         # Only by an override can the app tell a given value from a default that is the same.
-        (overrides := self.home / "given.toml").write_text(tomli_w.dumps(config), encoding="utf-8")
+        write_toml(overrides := self.home / "given.toml", config)
         self.submit(self.home / "floa-run", federation, "--run-config", str(overrides))
 
     def submit(self, app: Path, federation: Mapping[str, Scalar], *more: str) -> None:
@@ -50,9 +49,7 @@ def private_superlink(ray_address: str | None) -> Iterator[SuperLink]:
     with scratch as folder, quiet_environment() as quiet:
         home, port = Path(folder), free_port()
         connection = {"default": "floa", "floa": {"address": f"127.0.0.1:{port}", "insecure": True}}
-        (home / "config.toml").write_text(
-            tomli_w.dumps({"superlink": connection}), encoding="utf-8"
-        )
+        write_toml(home / "config.toml", {"superlink": connection})
         environment = {
             **({} if ray_address else {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}),  # loopback only
             **os.environ,
