@@ -90,9 +90,8 @@ def add(
     """Write a new device's folder beside the server's. A running server admits it at once."""
     with reporting():
         from floa_app.deploy import membership
-        from floa_app.deploy.party import Party
 
-        with membership.editing(own := Party(server.absolute())) as roster:
+        with membership.editing(own := _party(server)) as roster:
             party = membership.add(own, roster, name, "device", own.folder.parent, data)
         typer.echo(f"Wrote {party.folder}")
 
@@ -124,14 +123,13 @@ def approve(
     """At the server: admit a site, and write a folder without any secret to send back."""
     with reporting():
         from floa_app.deploy import joining
-        from floa_app.deploy.party import Party
 
         asked = joining.read_request(request)
         told, own = (re.sub(r"\W", "", text.lower()) for text in (fingerprint, asked.fingerprint))
         if fingerprint and told != own:
             raise InputError(f"the request has another fingerprint, {asked.fingerprint}")
         output = output or Path(f"{asked.name}-approved")
-        joining.approve(Party(server.absolute()), asked, output, _role(auditor), replace)
+        joining.approve(_party(server), asked, output, _role(auditor), replace)
         typer.echo(f"Approved {asked.name}, with the fingerprint {asked.fingerprint}.")
         typer.echo(f"Send it the folder {output}.")
 
@@ -158,14 +156,19 @@ def renew(
     """Renew the server's certificate. Send every node the new ca.crt, and then add --switch."""
     with reporting():
         from floa_app.deploy import certificates
-        from floa_app.deploy.party import Party
 
         if switch:
-            certificates.switch_to_next(Party(server.absolute()))
+            certificates.switch_to_next(_party(server))
             typer.echo("Switched. Start the server again to use the new certificate.")
         else:
-            certificates.prepare_next(Party(server.absolute()))
+            certificates.prepare_next(_party(server))
             typer.echo(f"Put {server / 'ca.crt'} in each node's folder, and then add --switch.")
+
+
+def _party(folder: Path) -> "Party":
+    from floa_app.deploy.party import Party
+
+    return Party(folder.absolute())
 
 
 def _role(auditor: bool) -> str:
@@ -177,9 +180,8 @@ def revoke(server: Server, name: str) -> None:
     """Shut a device out, from the present round on."""
     with reporting():
         from floa_app.deploy import membership
-        from floa_app.deploy.party import Party
 
-        membership.revoke(Party(server.absolute()), name)
+        membership.revoke(_party(server), name)
         typer.echo(f"Revoked {name}")
 
 
@@ -213,9 +215,8 @@ def start(
     """Run the party whose folder this is. A server goes on from its last committed round."""
     with reporting():
         from floa_app.deploy import starting
-        from floa_app.deploy.party import Party
 
-        party = Party(folder.absolute())
+        party = _party(folder)
         with starting.started(party) as say, ExitStack() as stack:
             if party.config.metrics_port:
                 from floa_app.status.metrics import serving_metrics

@@ -22,10 +22,21 @@ NOTICE = timedelta(days=30)
 
 _LIFETIME = timedelta(days=5 * 365)
 _NEXT = "next-certificate"
+_SIGNS_CERTIFICATES = x509.KeyUsage(
+    digital_signature=False,
+    content_commitment=False,
+    key_encipherment=False,
+    data_encipherment=False,
+    key_agreement=False,
+    key_cert_sign=True,
+    crl_sign=True,
+    encipher_only=False,
+    decipher_only=False,
+)
 
 
 def new_certificates(folder: Path, host: str) -> None:
-    """ca.crt, server.crt and server.key. The authority's key is dropped after use."""
+    """Write ca.crt, server.crt and server.key. The authority's key is dropped after use."""
     authority, server = (ec.generate_private_key(ec.SECP256R1()) for _ in range(2))
     # A name of its own, since a node may trust two authorities for a while.
     issuer = x509.Name.from_rfc4514_string(f"CN=FL-OA federation {secrets.token_hex(4)}")
@@ -50,26 +61,11 @@ def new_certificates(folder: Path, host: str) -> None:
             builder = builder.add_extension(extension, isinstance(extension, x509.BasicConstraints))
         return builder.sign(authority, hashes.SHA256()).public_bytes(Encoding.PEM)
 
-    signs_certificates = x509.KeyUsage(
-        False,
-        False,
-        False,
-        False,
-        False,
-        key_cert_sign=True,
-        crl_sign=True,
-        encipher_only=False,
-        decipher_only=False,
-    )
-    names = x509.SubjectAlternativeName(
-        [_name(name) for name in sorted({host, "localhost", "127.0.0.1"})]
-    )
-    (folder / "ca.crt").write_bytes(
-        certificate(issuer, authority, x509.BasicConstraints(True, 0), signs_certificates)
-    )
-    (folder / "server.crt").write_bytes(
-        certificate(x509.Name.from_rfc4514_string("CN=FL-OA server"), server, names)
-    )
+    root = certificate(issuer, authority, x509.BasicConstraints(True, 0), _SIGNS_CERTIFICATES)
+    (folder / "ca.crt").write_bytes(root)
+    names = x509.SubjectAlternativeName(map(_name, sorted({host, "localhost", "127.0.0.1"})))
+    subject = x509.Name.from_rfc4514_string("CN=FL-OA server")
+    (folder / "server.crt").write_bytes(certificate(subject, server, names))
     write_secret(folder / "server.key", server, PrivateFormat.PKCS8)
 
 
@@ -81,12 +77,13 @@ def _name(host: str) -> x509.GeneralName:
 
 
 def read_certificates(path: Path) -> list[x509.Certificate]:
+    """All the certificates in a PEM file."""
     with blame(f"cannot read {path}"):
         return x509.load_pem_x509_certificates(path.read_bytes())
 
 
 def end_of(party: Party) -> datetime:
-    """Of the server's certificate, or of the last authority that a node trusts."""
+    """When the server's certificate expires, or at a node the last authority that it trusts."""
     name = "server.crt" if party.config.role == "server" else "ca.crt"
     return max(own.not_valid_after_utc for own in read_certificates(party.folder / name))
 
@@ -114,6 +111,7 @@ def prepare_next(server: Party) -> None:
 
 
 def switch_to_next(server: Party) -> None:
+    """Put the certificate that `prepare_next` made in the present one's place."""
     folder = server.folder / _NEXT
     if not (folder / "server.key").exists():
         raise InputError("there is no next certificate; run this without --switch first")

@@ -19,32 +19,28 @@ from floa_app.parties.secrecy import Real
 from floa_app.support.errors import InputError, RunError, describe
 from strategies.flower_internals.bundles import hash_of
 
+_Check = Callable[[Party], None]
+
 
 def parties_in(folder: Path) -> list[Party]:
     """The party whose folder this is, or else the parties in it."""
     folder = folder.absolute()
-    found = (
-        [folder]
-        if (folder / "party.toml").exists()
-        else sorted(p.parent for p in folder.glob("*/party.toml"))
-    )
+    is_party = (folder / "party.toml").exists()
+    found = [folder] if is_party else sorted(p.parent for p in folder.glob("*/party.toml"))
     if not found:
         raise InputError(f"{folder} holds no party's folder; `floa deploy init` writes them")
     return [Party(path) for path in found]
 
 
 def problems(parties: Sequence[Party], online: bool = False) -> Iterator[str]:
+    """Each problem, after its party's name. If `online`, nodes also connect to the server."""
     server = next((party for party in parties if (party.folder / "roster.json").exists()), None)
     for party in parties:
-        checks: list[Callable[[Party], None]] = [
-            _secrets_are_private,
-            _certificate_is_current,
-            _data_and_model_fit,
-        ]
+        checks: list[_Check] = [_secrets_are_private, _certificate_is_current, _data_and_model_fit]
         if party is server:
-            checks += [_server_can_start, lambda own: _ports_differ(parties)][
-                : 1 + _on_loopback(party)
-            ]
+            checks.append(_server_can_start)
+            if templates.is_loopback(party.config.endpoint[0]):
+                checks.append(lambda _: _ports_differ(parties))
         else:
             checks += [_node_has_its_keys, *([require_server] if online else [])]
             if server is not None:
@@ -56,10 +52,6 @@ def problems(parties: Sequence[Party], online: bool = False) -> Iterator[str]:
             except Exception as error:
                 found.append(f"{party.folder.name}: {describe(error)}")
         yield from dict.fromkeys(found)
-
-
-def _on_loopback(party: Party) -> bool:
-    return templates.is_loopback(party.config.endpoint[0])
 
 
 def _secrets_are_private(party: Party) -> None:
@@ -80,8 +72,9 @@ def _data_and_model_fit(party: Party) -> None:
 
 
 def _node_has_its_keys(party: Party) -> None:
-    for name in ("node.key", "signing.key")[: 1 + (party.config.role == "auditor")]:
-        keys.read_key(party.folder / name)
+    keys.read_key(party.folder / "node.key")
+    if party.config.role == "auditor":
+        keys.read_signing_key(party.folder)
     protocol = build_protocol(party.settings, Real(party.folder))
     protocol.check_key(is_auditor=party.config.role == "auditor")
     if not party.approved_apps():
@@ -92,24 +85,16 @@ def _server_can_start(server: Party) -> None:
     find_nginx()
     with suppress(RunError):  # the port is in use while the server runs
         server.require_can_listen()
-    certificate = x509.load_pem_x509_certificate((server.folder / "server.crt").read_bytes())
-    if (
-        certificate.public_key()
-        != load_pem_private_key((server.folder / "server.key").read_bytes(), None).public_key()
-    ):
+    certificate = certificates.read_certificates(server.folder / "server.crt")[0]
+    key = load_pem_private_key((server.folder / "server.key").read_bytes(), None)
+    if certificate.public_key() != key.public_key():
         raise InputError("server.key does not belong to server.crt")
-    host = server.config.endpoint[0]
-    if host not in [
-        str(name.value)
-        for name in certificate.extensions.get_extension_for_class(
-            x509.SubjectAlternativeName
-        ).value
-    ]:
+    names = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
+    if (host := server.config.endpoint[0]) not in [str(name.value) for name in names]:
         raise InputError(f"server.crt is not for {host}, so nodes will refuse it")
-    if (count := len(server.roster().active("device"))) < server.settings.defence.quorum:
-        raise InputError(
-            f"quorum is {server.settings.defence.quorum}, but the roster has {count} devices"
-        )
+    quorum, count = server.settings.defence.quorum, len(server.roster().active("device"))
+    if count < quorum:
+        raise InputError(f"quorum is {quorum}, but the roster has {count} devices")
 
 
 def _ports_differ(parties: Sequence[Party]) -> None:
@@ -121,22 +106,19 @@ def _ports_differ(parties: Sequence[Party]) -> None:
 def _agrees_with(party: Party, server: Party) -> None:
     config, public = party.config, keys.public_text(keys.read_key(party.folder / "node.key"))
     member = next((m for m in server.roster().members.values() if m.node_key == public), None)
-    if member is None or member.revoked:
-        raise InputError(
-            "its key is revoked" if member else "its key is not in the server's roster"
-        )
+    if member is None:
+        raise InputError("its key is not in the server's roster")
+    if member.revoked:
+        raise InputError("its key is revoked")
     if member.role != config.role:
         raise InputError(f"its role is {config.role}, but the server's roster says {member.role}")
-    if member.signing_key and member.signing_key != keys.public_text(
-        keys.read_key(party.folder / "signing.key")
-    ):
+    pinned = member.signing_key
+    if pinned and pinned != keys.public_text(keys.read_signing_key(party.folder)):
         raise InputError("signing.key is not the one that the server has pinned")
     if party.agreement != server.agreement:
         raise InputError("its settings.toml or schema.json differs from the server's")
     trusts_it = certificates.issuers_of(server, party.folder / "ca.crt")
     if config.address != server.config.address or not trusts_it:
         raise InputError("its address or ca.crt differs from the server's")
-    if hash_of(server.folder / "floa-run") not in party.approved_apps():
-        raise InputError(
-            f"approved-apps.txt lacks the server's app, {hash_of(server.folder / 'floa-run')}"
-        )
+    if (app := hash_of(server.folder / "floa-run")) not in party.approved_apps():
+        raise InputError(f"approved-apps.txt lacks the server's app, {app}")

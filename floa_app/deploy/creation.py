@@ -50,11 +50,14 @@ def create(
     completed: Callable[[Settings], Settings],
     with_nodes: bool,
 ) -> Sequence[str]:
-    """The settings' data set fixes the classes and the preprocessing for every node.
+    """Write a new federation's folders, and return the warnings about the data.
 
-    `completed` adds what only a simulation can make, such as a trained detector. `with_nodes` also
-    writes the nodes' folders, and so makes their private keys here.
-    Returns the warnings about the data.
+    The settings' data set fixes the classes and the preprocessing for every node.
+
+    Args:
+        split_data: Give each party its simulated share of the data.
+        completed: Adds what only a simulation can make, such as a trained detector.
+        with_nodes: Also write the nodes' folders, and so make their private keys here.
     """
     config = server_config(address)
     if folder.exists() and any(folder.iterdir()):
@@ -77,13 +80,12 @@ def create(
     sites = data.sites.devices if data.sites else ("",) * len(split.devices)
     parts = [("auditor", f"auditor-{k}", "", rows) for k, rows in enumerate(experiment.roots)]
     parts += zip(repeat("device"), _folder_names(sites), sites, split.devices)
+    share = "data.npz" if split_data else ""
     with membership.editing(server) as roster:
         for role, name, site, rows in parts if with_nodes else []:
-            party = membership.add(
-                server, roster, name, role, folder, "data.npz" * split_data, site
-            )
+            party = membership.add(server, roster, name, role, folder, share, site)
             if split_data:
-                _write_examples(party.folder / "data.npz", data.train, rows)
+                _write_examples(party.folder / share, data.train, rows)
     if split_data:
         _write_examples(server.folder / "test.npz", data.test, np.arange(len(data.test.targets)))
     return [*data.warnings, *([_KEY_WAS_SEEN] if settings.defence.private and with_nodes else [])]
@@ -116,30 +118,21 @@ def _write_shared(server: Party, settings: Settings, experiment: Experiment) -> 
         ("detector", "detector.safetensors"),
     ):
         if source := str(config[key]):
-            shutil.copyfile(
-                Path(source, "model.safetensors") if Path(source).is_dir() else source,
-                folder / name,
-            )
+            file = Path(source, "model.safetensors") if Path(source).is_dir() else source
+            shutil.copyfile(file, folder / name)
             config[key] = name
     write_toml(folder / "settings.toml", config)
-    write_json(
-        folder / "schema.json", {"format-version": FORMAT_VERSION, **experiment.data.description()}
-    )
+    schema = {"format-version": FORMAT_VERSION, **experiment.data.description()}
+    write_json(folder / "schema.json", schema)
     certificates.new_certificates(folder, server.config.endpoint[0])
-    (folder / "nginx.conf").write_text(
-        templates.nginx_configuration(server.config), encoding="utf-8"
-    )
+    templates.write_nginx(server)
     write_app(folder / "floa-run", {"party": "", "resume-from": 0}, "floa_app.deploy")
     note = "# The SHA-256 of each app that may run here. This one only calls the installed floa.\n"
-    (folder / "approved-apps.txt").write_text(
-        f"{note}{hash_of(folder / 'floa-run')}\n", encoding="utf-8"
-    )
+    approved = hash_of(folder / "floa-run")
+    (folder / "approved-apps.txt").write_text(f"{note}{approved}\n", encoding="utf-8")
 
 
 def _write_examples(path: Path, examples: Examples, rows: np.ndarray) -> None:
     chosen = torch.from_numpy(rows).to(examples.targets.device)
-    np.savez(
-        path,
-        inputs=examples.inputs_at(chosen).cpu().numpy(),
-        targets=examples.targets[chosen].cpu().numpy(),
-    )
+    inputs, targets = examples.inputs_at(chosen), examples.targets[chosen]
+    np.savez(path, inputs=inputs.cpu().numpy(), targets=targets.cpu().numpy())

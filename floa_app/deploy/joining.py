@@ -10,10 +10,10 @@ from cryptography.hazmat.primitives.serialization import load_ssh_public_key
 from pydantic import Field
 
 from floa_app.deploy import keys, membership
-from floa_app.deploy.party import NAME, Member, Party, Record
+from floa_app.deploy.party import NAME, Config, Member, Party, Record
 from floa_app.settings.checking import validate_as
 from floa_app.support.errors import InputError, blame
-from floa_app.support.files import read_json, write_json
+from floa_app.support.files import make_folder, read_json, write_json
 from strategies.audit.succession import endorse, is_endorsed
 from strategies.private.keys import make_auditor_key
 
@@ -25,7 +25,7 @@ _LARGEST_REQUEST = 10_000
 
 
 class Request(Record):
-    """It holds no secret."""
+    """A site's request to join: its name, its role and its public keys. It holds no secret."""
 
     format_version: Literal[1] = 1
     name: str = Field(pattern=f"^{NAME}$")
@@ -37,22 +37,21 @@ class Request(Record):
 
     @property
     def fingerprint(self) -> str:
-        """Short enough to read out, so that the operator knows whose request this is."""
+        """A hash that is short enough to read out, so that the operator knows whose this is."""
         text = "\n".join([self.name, self.role, self.node_key, self.signing_key])
         return hashlib.sha256(text.encode()).digest()[:12].hex("-", 2)
 
 
 def request(folder: Path, name: str, role: str) -> tuple[Path, Request]:
     """Make keys in a new folder, or further ones in a party's. They wait for `accept`."""
-    is_party = (folder / "party.toml").exists()
-    if is_party:
+    if is_party := (folder / "party.toml").exists():
         name, role = Party(folder).config.name, Party(folder).config.role
     if (folder / _REQUEST).exists():  # its keys may already be approved
         return folder / _REQUEST, read_request(folder / _REQUEST)
     made = validate_as(Request, {"name": name, "role": role, "node-key": ""}, "key")
     if not is_party and folder.exists() and any(folder.iterdir()):
         raise InputError(f"{folder} is not empty, and is no party's folder")
-    membership.make_private(folder)
+    make_folder(folder, private=True)
     shutil.rmtree(new := folder / _NEW_KEYS, ignore_errors=True)
     new.mkdir(mode=0o700)
     made.node_key = keys.new_node_key(new / "node.key")
@@ -66,27 +65,29 @@ def request(folder: Path, name: str, role: str) -> tuple[Path, Request]:
 
 
 def read_request(path: Path) -> Request:
+    """Read and validate a request, which may come from a stranger."""
     with blame(f"{path} is no request"):
         if path.stat().st_size > _LARGEST_REQUEST:
             raise InputError(f"it has over {_LARGEST_REQUEST:,} bytes")
         found = validate_as(Request, read_json(path, FORMAT_VERSION), "key")
         found.node_key = _public(found.node_key, ec.EllipticCurvePublicKey)
-        is_auditor = found.role == "auditor"
-        found.signing_key = (
-            _public(found.signing_key, ed25519.Ed25519PublicKey) if is_auditor else ""
-        )
+        signs = found.role == "auditor"
+        found.signing_key = _public(found.signing_key, ed25519.Ed25519PublicKey) if signs else ""
     return found
 
 
 def _public(text: str, kind: type) -> str:
-    """In the one spelling by which keys are compared."""
+    """A public key of that `kind`, in the one spelling by which keys are compared."""
     if not isinstance(key := load_ssh_public_key(text.strip().encode()), kind):
         raise InputError("a key is of the wrong kind")
     return keys.spelt(key)
 
 
 def approve(server: Party, asked: Request, output: Path, role: str, replaces: str) -> None:
-    """The operator states `role`, since a site must not make itself an auditor by asking."""
+    """Enrol the site that `asked`, and write the folder to send back to it.
+
+    The operator states `role`, since a site must not make itself an auditor by asking.
+    """
     if asked.role != role:
         option = "add --auditor" if asked.role == "auditor" else "leave --auditor out"
         raise InputError(f"{asked.name} asks to join as {asked.role}; if that is right, {option}")
@@ -97,9 +98,8 @@ def approve(server: Party, asked: Request, output: Path, role: str, replaces: st
     )
     with membership.editing(server) as roster:
         if replaces in roster.members and (before := roster.members[replaces].signing_key):
-            member.endorsement = asked.endorsement * is_endorsed(
-                before, asked.signing_key, asked.endorsement
-            )
+            endorsed = is_endorsed(before, asked.signing_key, asked.endorsement)
+            member.endorsement = asked.endorsement if endorsed else ""
         config = membership.enrol(server, roster, asked.name, member, replaces)
         membership.write_node(server, output, config)
         write_json(output / _REQUEST, asked.model_dump(by_alias=True))
@@ -114,11 +114,9 @@ def accept(folder: Path, approved: Path) -> None:
         raise InputError(f"{approved} approves another request, of {theirs.name}")
     if not (folder / "party.toml").exists():
         # Only what a node needs, and its config afresh: the folder came from someone else.
-        config = Party(approved).config
-        kept = config.model_dump(include={"format_version", "address", "port", "device"})
-        membership.write_node(
-            Party(approved), folder, type(config)(name=own.name, role=own.role, **kept)
-        )
+        source = Party(approved)
+        kept = source.config.model_dump(include={"format_version", "address", "port", "device"})
+        membership.write_node(source, folder, Config(name=own.name, role=own.role, **kept))
     for key in (folder / _NEW_KEYS).glob("*.key"):
         key.replace(folder / key.name)
     shutil.rmtree(folder / _NEW_KEYS, ignore_errors=True)

@@ -11,7 +11,7 @@ from floa_app.deploy import keys, templates
 from floa_app.deploy.party import Config, Member, Party, Roster
 from floa_app.settings.checking import validate_as
 from floa_app.support.errors import InputError, unknown
-from floa_app.support.files import write_json
+from floa_app.support.files import make_folder, write_json
 from strategies.private.keys import PUBLIC_KEY, make_auditor_key
 
 _FIRST_NODE_PORT = 39101
@@ -27,6 +27,7 @@ _SHARED_FILES = (
 
 @contextmanager
 def editing(server: Party) -> Iterator[Roster]:
+    """The server's roster, locked against other commands, and saved if the block succeeds."""
     server.roster()  # a clear error for a folder that is not the server's
     with FileLock(server.folder / ".roster.lock"):
         roster = server.roster()
@@ -43,7 +44,7 @@ def add(
     data: str = "",
     site: str = "",
 ) -> Party:
-    """With keys that are made here, so that the operator sees them."""
+    """Enrol a party and write its folder. Its keys are made here, so the operator sees them."""
     if name in roster.members or (beside / name).exists():
         raise InputError(f"there is already a party called {name}")
     member = Member.model_validate({"role": role, "device": 0, "node-key": "", "site": site})
@@ -62,7 +63,10 @@ def add(
 
 
 def enrol(server: Party, roster: Roster, name: str, member: Member, replaces: str = "") -> Config:
-    """One that `replaces` another takes its number, and so its place in the run."""
+    """Add a member to the roster, and return the config for its node.
+
+    One that `replaces` another takes its number, and so its place in the run.
+    """
     if name == "server" or (name in roster.members and name != replaces):
         raise InputError(
             f"there is already a party called {name}; if these are its new keys, "
@@ -71,15 +75,14 @@ def enrol(server: Party, roster: Roster, name: str, member: Member, replaces: st
     if used := {member.node_key, member.signing_key} & roster.used_keys():
         raise InputError(f"this federation has already had the key {used.pop()[:60]}…")
     member.device = sum(own.role == member.role for own in roster.members.values())
+    most = server.settings.defence.num_auditors
     if replaces:
         if replaces not in roster.members or roster.members[replaces].role != member.role:
             raise unknown(member.role, replaces, roster.active(member.role))
         before = roster.members.pop(replaces)
-        member.device, member.site = before.device, before.site * (name == replaces)
+        member.device, member.site = before.device, before.site if name == replaces else ""
         roster.retired += filter(None, (before.node_key, before.signing_key))
-    elif member.role == "auditor" and member.device >= (
-        most := server.settings.defence.num_auditors
-    ):
+    elif member.role == "auditor" and member.device >= most:
         raise InputError(f"num-auditors is {most}; name the one that goes with --replace")
     port = _FIRST_NODE_PORT + (len(roster.members) + len(roster.retired)) % 20_000
     values = {"role": member.role, "name": name, "address": server.config.address, "port": port}
@@ -90,6 +93,7 @@ def enrol(server: Party, roster: Roster, name: str, member: Member, replaces: st
 
 
 def revoke(server: Party, name: str) -> None:
+    """Mark a device as revoked. A running server then unregisters its key."""
     with editing(server) as roster:
         if name not in roster.members or roster.members[name].role != "device":
             raise unknown("device", name, roster.active("device"))
@@ -97,8 +101,8 @@ def revoke(server: Party, name: str) -> None:
 
 
 def write_node(source: Party, folder: Path, config: Config) -> Party:
-    """All but its keys."""
-    make_private(folder)
+    """Write a node's folder, without its keys, from the shared files that `source` has."""
+    make_folder(folder, private=True)
     for shared in (source.folder / file for file in _SHARED_FILES):
         if shared.is_dir():
             shutil.copytree(shared, folder / shared.name, dirs_exist_ok=True)
@@ -107,19 +111,13 @@ def write_node(source: Party, folder: Path, config: Config) -> Party:
     return write_party(folder, config)
 
 
-def make_private(folder: Path) -> None:
-    """Make the folder, or take the one that is there, for its owner alone."""
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    folder.chmod(0o700)
-
-
 def write_party(folder: Path, config: Config) -> Party:
-    make_private(folder)
+    """Write what every party's folder has: its config, a start script and a systemd unit."""
+    make_folder(folder, private=True)
     (folder / "start.sh").write_text(templates.START_SCRIPT, encoding="utf-8")
     (folder / "start.sh").chmod(0o700)
-    (folder / f"floa-{config.name}.service").write_text(
-        templates.systemd_unit(config), encoding="utf-8"
-    )
+    unit = folder / f"floa-{config.name}.service"
+    unit.write_text(templates.systemd_unit(config), encoding="utf-8")
     party = Party(folder.absolute())
     party.write_config(config)
     return party

@@ -30,6 +30,8 @@ NAME = r"[a-z0-9][a-z0-9-]{0,39}"
 
 
 class Record(BaseModel):
+    """A stored record, whose keys have hyphens. An unknown key is refused."""
+
     model_config = ConfigDict(
         alias_generator=lambda name: name.replace("_", "-"), populate_by_name=True, extra="forbid"
     )
@@ -68,11 +70,13 @@ class Config(Record):
 
     @property
     def endpoint(self) -> tuple[str, int]:
+        """The host and the port of `address`."""
         host, _, port = self.address.rpartition(":")
         return host.strip("[]"), int(port)
 
     @property
     def public_port(self) -> int:
+        """The port on which nginx listens."""
         return self.listen or self.endpoint[1]
 
     @property
@@ -82,6 +86,8 @@ class Config(Record):
 
 
 class Member(Record):
+    """A device's or an auditor's entry in the roster."""
+
     role: Literal["auditor", "device"]
     device: int
     node_key: str
@@ -103,22 +109,28 @@ class Roster(Record):
     """Keys that were replaced, and may not come back."""
 
     def used_keys(self) -> set[str]:
+        """Every key that the federation has or has had."""
         present = (key for m in self.members.values() for key in (m.node_key, m.signing_key))
         return {*present, *self.retired} - {""}
 
     def active(self, role: str) -> dict[str, Member]:
+        """The members with that role who are not revoked, by name."""
         return {name: m for name, m in self.members.items() if m.role == role and not m.revoked}
 
     def device_names(self) -> dict[int, str]:
+        """Each device's site, or else its party's name, by its number."""
         return {m.device: m.site or name for name, m in self.members.items() if m.role == "device"}
 
 
 @dataclass(frozen=True)
 class Party:
+    """The folder of the server, an auditor or a device, whose files are read on first use."""
+
     folder: Path
 
     @cached_property
     def config(self) -> Config:
+        """Its `party.toml`."""
         path = self.folder / "party.toml"
         if not path.exists():
             raise InputError(f"{self.folder} is not a party's folder: it has no party.toml")
@@ -128,7 +140,7 @@ class Party:
 
     @cached_property
     def settings(self) -> Settings:
-        """Paths in them are relative to the folder, so that it can move."""
+        """Its `settings.toml`. Paths in it are relative to the folder, so that it can move."""
         settings = stored_settings(self.folder / "settings.toml", self.format_version)
         paths = settings.as_config(("initial-model", "detector", "include"))
         return settings.changed(
@@ -137,6 +149,7 @@ class Party:
 
     @cached_property
     def schema(self) -> dict[str, Any]:
+        """Its `schema.json`: the classes and the preprocessing that all parties share."""
         return read_json(self.folder / "schema.json", FORMAT_VERSION)
 
     @property
@@ -146,7 +159,7 @@ class Party:
 
     @property
     def agreement(self) -> str:
-        """Equal for parties whose release, labels, preprocessing, model and training match."""
+        """A hash that is equal for parties whose release, data schema and training match."""
         config = self.settings.as_config()
         shared = {
             "schema": self.schema,
@@ -156,14 +169,17 @@ class Party:
         return RELEASE + digest[:16]
 
     def roster(self) -> Roster:
+        """The server's `roster.json`, read anew."""
         with blame(f"cannot read {self.folder / 'roster.json'}"):
             return Roster.model_validate_json((self.folder / "roster.json").read_bytes())
 
     def approved_apps(self) -> set[str]:
+        """The hashes in `approved-apps.txt`, read anew."""
         lines = (self.folder / "approved-apps.txt").read_text(encoding="utf-8-sig").splitlines()
         return {line.partition("#")[0].strip().lower() for line in lines} - {""}
 
     def require_can_listen(self) -> None:
+        """Raise an error that names the cause if nginx could not have its port."""
         host, port = self.config.own_host, self.config.public_port
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:

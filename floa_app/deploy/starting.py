@@ -18,11 +18,10 @@ from floa_app.deploy import templates
 from floa_app.deploy.keys import as_flower_stores_it
 from floa_app.deploy.live import Live
 from floa_app.deploy.logs import Log
-from floa_app.deploy.membership import make_private
 from floa_app.deploy.party import Party, Roster
 from floa_app.deploy.reaching import require_server
-from floa_app.support.errors import InputError, RunError, blame, describe
-from floa_app.support.files import write_toml
+from floa_app.support.errors import InputError, RunError, describe
+from floa_app.support.files import make_folder, write_toml
 from floa_app.support.processes import is_listening, running, search_path, wait_for_port
 
 if TYPE_CHECKING:
@@ -35,6 +34,7 @@ _LONGEST_PAUSE = 10.0
 
 
 def find_nginx() -> str:
+    """The path of nginx, which Debian keeps outside an ordinary user's PATH."""
     if (nginx := shutil.which("nginx", path=os.pathsep.join([search_path(), "/usr/sbin"]))) is None:
         raise InputError("the server needs nginx; on Debian, apt-get install nginx-light")
     return nginx
@@ -55,10 +55,9 @@ def _environment(party: Party) -> dict[str, str]:
 
 @contextmanager
 def started(party: Party) -> Iterator[Log]:
-    """Keeps a second start out, and logs how this one ends."""
+    """The party's log, which records how this start ends. A second start is refused."""
     config = party.config
-    with blame(f"{party.folder} must be for its owner alone"):
-        make_private(party.folder)  # it may have come in an archive that keeps no permissions
+    make_folder(party.folder, private=True)  # an archive may have lost its permissions
     with ExitStack() as stack:
         try:  # `floa status` holds the lock for a moment
             stack.enter_context(FileLock(party.folder / START_LOCK, timeout=0.5))
@@ -79,7 +78,7 @@ def started(party: Party) -> Iterator[Log]:
 
 
 def start_node(party: Party, say: Log) -> None:
-    """Runs until stopped. The SuperNode exits while it is unregistered, so it is restarted."""
+    """Run the SuperNode until stopped. It exits while it is unregistered, so it is restarted."""
     config, folder, environment = party.config, party.folder, _environment(party)
     node_config = {"party": str(folder), **config.model_dump(by_alias=True)}
     write_toml(folder / "flwr/node-config.toml", node_config)
@@ -115,7 +114,12 @@ def _why_it_ended(party: Party) -> str:
 def start_server(
     party: Party, resume_from: int, say: Log, when_up: Callable[[], None] = lambda: None
 ) -> None:
-    """Starts or resumes the run in `run/`, and ends when it does."""
+    """Start or resume the run in `run/`, and return when it ends.
+
+    Args:
+        resume_from: The round whose checkpoint to go back to, or 0 for the last.
+        when_up: Called once nodes can connect.
+    """
     from strategies.flower_internals.control import Control  # which a node is spared
 
     folder, environment, began = party.folder, _environment(party), time.time()
@@ -141,7 +145,7 @@ def start_server(
         control = stack.enter_context(closing(Control(address, authority.read_bytes())))
         control.stop_runs()
         _follow(roster := party.roster(), control, say)  # before any node can connect
-        _configure_nginx(party, len(roster.members))
+        templates.write_nginx(party, len(roster.members))
         serve(proxy, "nginx.log", party.config.own_host, party.config.public_port)
         when_up()
         stream = stack.enter_context(running(run, environment, say))
@@ -150,7 +154,7 @@ def start_server(
                 raise RunError(f"the SuperLink or nginx ended; see the logs in {folder}")
             if roster != (roster := party.roster()):
                 _follow(roster, control, say)
-                if _configure_nginx(party, len(roster.members)):
+                if templates.write_nginx(party, len(roster.members)):
                     os.kill(int((folder / "flwr/nginx.pid").read_text()), signal.SIGHUP)
             time.sleep(1)
     _raise_refusal(folder)
@@ -187,16 +191,8 @@ def _superlink(party: Party) -> list[str]:
     ]
 
 
-def _configure_nginx(party: Party, nodes: int) -> bool:
-    """Whether that changed anything."""
-    path, text = party.folder / "nginx.conf", templates.nginx_configuration(party.config, nodes)
-    if changed := not path.exists() or path.read_text(encoding="utf-8") != text:
-        path.write_text(text, encoding="utf-8")
-    return changed
-
-
 def _allow_all_files() -> None:
-    """Each connection is one, and the usual limit of 1,024 is only a default."""
+    """Raise the limit on open files, of which each connection takes one."""
     with suppress(ValueError):  # macOS states no hard limit, and has one
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

@@ -4,7 +4,7 @@ import ipaddress
 import socket
 from contextlib import suppress
 
-from floa_app.deploy.party import Config
+from floa_app.deploy.party import Config, Party
 
 LARGEST_REQUEST_MB = 8  # Flower sends arrays in pieces of 5 MiB
 DOWNLOADS = "cache"
@@ -24,14 +24,20 @@ exec floa deploy start "$(dirname "$0")" "$@"
 """
 
 
+def write_nginx(server: Party, nodes: int = 0) -> bool:
+    """Bring `nginx.conf` up to date, and return whether that changed it."""
+    path, text = server.folder / "nginx.conf", nginx_configuration(server.config, nodes)
+    if changed := not path.exists() or path.read_text(encoding="utf-8") != text:
+        path.write_text(text, encoding="utf-8")
+    return changed
+
+
 def nginx_configuration(server: Config, nodes: int = 0) -> str:
-    """All of the `nodes` may share one address."""
+    """A proxy that passes only the Fleet API, with room for all `nodes` behind one address."""
     listen = "\n".join(f"        listen {own} ssl backlog=4096;" for own in _listening(server))
     from_one = max(256, 1 << (_CONNECTIONS_A_NODE * nodes).bit_length())
-    temporary = "\n".join(
-        f"    {kind}_temp_path flwr/nginx;"
-        for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
-    )
+    kinds = "client_body", "proxy", "fastcgi", "uwsgi", "scgi"
+    temporary = "\n".join(f"    {kind}_temp_path flwr/nginx;" for kind in kinds)
     return f"""\
 # Written from party.toml each time the server starts. Paths are relative to this folder.
 daemon off;
@@ -75,6 +81,7 @@ http {{
 
 
 def systemd_unit(config: Config) -> str:
+    """The party's systemd unit, for a folder in `/opt/floa`."""
     # A server that has finished stays down; a node waits for the next run.
     restart = "on-failure\nRestartPreventExitStatus=2" if config.role == "server" else "always"
     # A run that ended as failed fails again at once, and is not to be started for ever.
@@ -113,10 +120,11 @@ def _listening(server: Config) -> list[str]:
     if is_loopback(host):
         return [f"[::1]:{port}" if ":" in host else f"127.0.0.1:{port}"]
     has_ipv6 = ":" in host or socket.has_dualstack_ipv6()
-    return [str(port), *[f"[::]:{port}"] * has_ipv6]
+    return [str(port), f"[::]:{port}"] if has_ipv6 else [str(port)]
 
 
 def is_loopback(host: str) -> bool:
+    """Whether `host` is a loopback address or `localhost`."""
     with suppress(ValueError):
         return ipaddress.ip_address(host).is_loopback
     return host == "localhost"

@@ -74,15 +74,12 @@ def try_federation(
 
 def _play(copies: Sequence[Party]) -> None:
     server = next(party for party in copies if party.config.role == "server")
+    environment = {**os.environ, "PATH": search_path()}
     with started(server) as say, ExitStack() as stack:
 
         def start_nodes() -> None:
             for node in (party for party in copies if party is not server):
                 command = ["floa", "deploy", "start", str(node.folder)]
-                stack.enter_context(
-                    running(
-                        command, {**os.environ, "PATH": search_path()}, node.folder / "node.log"
-                    )
-                )
+                stack.enter_context(running(command, environment, node.folder / "node.log"))
 
         start_server(server, 0, say, start_nodes)

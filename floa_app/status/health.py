@@ -18,6 +18,8 @@ _SLACK = 300.0  # beyond a round's deadline, for the server's own work
 
 
 class Watcher:
+    """Reads the status of the run or the party in `folder`, as often as it is asked."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder = folder.absolute()
         self._is_party = (folder / "party.toml").exists()
@@ -26,12 +28,12 @@ class Watcher:
         self._run = RunWatcher(folder / "run" if self._is_party else folder)
 
     def look(self) -> Facts:
+        """The status now, as `floa status --json` prints it."""
         if not self._is_party:
             # A server's run knows its devices by the roster beside it.
             server = Party(self._folder.parent)
-            names = (
-                server.roster().device_names() if (server.folder / "roster.json").exists() else {}
-            )
+            has_roster = (server.folder / "roster.json").exists()
+            names = server.roster().device_names() if has_roster else {}
             facts = {"kind": "run", "name": self._folder.name, **self._run.look(names)}
         else:
             party = Party(self._folder)
@@ -39,11 +41,8 @@ class Watcher:
             facts |= self._server(party) if party.config.role == "server" else _node(party)
             facts["certificate-ends"] = certificates.end_of(party).timestamp()
         problems = list(_problems(facts))
-        return {
-            "format-version": FORMAT_VERSION,
-            "healthy": not problems,
-            "problems": problems,
-        } | facts
+        health = {"healthy": not problems, "problems": problems}
+        return {"format-version": FORMAT_VERSION, **health, **facts}
 
     def _server(self, party: Party) -> Facts:
         roster, live = party.roster(), Live(party.folder).facts
@@ -92,7 +91,8 @@ def _problems(facts: Facts) -> Iterator[str]:
         if facts.get("is-stuck"):
             yield "it has not moved for longer than a round may take"
         if facts.get("is-connected") is False:
-            yield f"it has no contact with the server{': ' * bool(facts['ended'])}{facts['ended']}"
+            cause = f": {facts['ended']}" if facts["ended"] else ""
+            yield f"it has no contact with the server{cause}"
     ends = facts.get("certificate-ends")
     if ends and ends - time.time() < certificates.NOTICE.total_seconds():
         day = time.strftime("%Y-%m-%d", time.gmtime(ends))

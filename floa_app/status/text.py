@@ -10,6 +10,7 @@ _MOST_NAMED = 10
 
 
 def as_text(facts: Facts) -> str:
+    """A status as a headline and a row for each fact."""
     kind = "" if facts["kind"] == facts["name"] else f"{facts['kind']} "
     phase = f", {facts['phase']}" if facts.get("phase") else ""
     rows = [*_of_a_run(facts), *_of_a_party(facts), *(("Problem", p) for p in facts["problems"])]
@@ -54,7 +55,8 @@ def _device(own: Facts) -> str:
 
 
 def _listed(names: Sequence[str]) -> str:
-    return f"{len(names)}: {', '.join(names[:_MOST_NAMED])}" + ", …" * (len(names) > _MOST_NAMED)
+    shown = [*names[:_MOST_NAMED], "…"] if len(names) > _MOST_NAMED else names
+    return f"{len(names)}: {', '.join(shown)}"
 
 
 def _ago(moment: float) -> str:

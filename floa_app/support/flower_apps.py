@@ -7,7 +7,7 @@ from floa_app.support.files import write_toml
 
 
 def write_app(folder: Path, config: Mapping[str, object], package: str = "floa_app") -> None:
-    """An app that holds only settings. Its components are the installed package's."""
+    """Write an app that holds only settings. Its components are the installed `package`'s."""
     components = {
         "serverapp": f"{package}.server_app:app",
         "clientapp": f"{package}.client_app:app",

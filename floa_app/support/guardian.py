@@ -23,11 +23,9 @@ def end_tree(pid: int) -> None:
 
 
 def end_group(pid: int) -> None:
+    """Kill the process group that this guardian leads, if any of it is left."""
     with suppress(OSError):
-        if sys.platform == "win32":
-            os.kill(pid, signal.SIGTERM)
-        else:
-            os.killpg(pid, signal.SIGKILL)
+        os.killpg(pid, signal.SIGKILL)
 
 
 def _end_with_parent(ending: threading.Event) -> None:
