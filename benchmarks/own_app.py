@@ -1,9 +1,10 @@
 """What an own app's auditor refuses, beside that of `floa run`, when the root data lacks classes.
 
-python -m benchmarks.own_app --seeds 0 1 2
+python -m benchmarks.own_app benchmarks/sweeps/yardstick.toml --data-dir FOLDER
 
-The devices are those of `floa run` on digits. The auditor is made as `serve_auditor` makes it, from
-a model and a data set or from callbacks. Flower's messages are left out, since they change nothing.
+The devices are those of `floa run`, on digits unless a file of settings is given. The auditor is
+made as `serve_auditor` makes it, from a model and a data set or from callbacks. Flower's messages
+are left out, since they change nothing.
 """
 
 import argparse
@@ -12,6 +13,8 @@ import statistics
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +27,7 @@ from floa_app.parties.experiment import Experiment
 from floa_app.runs.measures import evaluator_of
 from floa_app.runs.rounds import Engine, rounds
 from floa_app.settings.model import validate
+from floa_app.settings.reading import read_file
 from floa_app.simulation.local_engine import InProcess
 from floa_app.training.state import MemoryStore
 from strategies.audit.auditor import Auditor
@@ -45,7 +49,7 @@ class WithOwnAuditor(InProcess):
 
 
 def experiment_with(classes: int, **settings: object) -> Experiment:
-    """Of 200 root examples, the auditor keeps those of the first `classes` classes."""
+    """The auditor keeps only the root examples of the first `classes` classes."""
     usual = {"strategy": "fl-oa-cone", "attack": "none", "partition": "dirichlet", "root-size": 200}
     experiment = assemble(validate(usual | settings))
     root = experiment.split.root
@@ -99,11 +103,13 @@ def outcome(experiment: Experiment, form: str, count: int) -> tuple[float, float
     return 100 * statistics.mean(refused), 100 * weight, accuracy
 
 
-def main(seeds: list[int], count: int) -> None:
+def main(seeds: list[int], count: int, settings: dict[str, Any]) -> None:
     print("| classes | attack | auditor | honest refused | attackers' weight | accuracy |")
     for classes, attack in ((10, "none"), (5, "none"), (5, "sign-flip"), (5, "label-flip")):
-        experiments = [experiment_with(classes, attack=attack, seed=seed) for seed in seeds]
-        for form in FORMS:
+        experiments = [
+            experiment_with(classes, **settings | {"attack": attack, "seed": k}) for k in seeds
+        ]
+        for form in FORMS if attack == "none" else FORMS[1:]:
             found = zip(*(outcome(own, form, count) for own in experiments), strict=True)
             cells = (f"{statistics.mean(x):.1f} ({min(x):.1f}–{max(x):.1f})" for x in found)
             print("|", " | ".join([str(classes), f"`{attack}`", form, *cells]), "|", flush=True)
@@ -111,7 +117,10 @@ def main(seeds: list[int], count: int) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("file", nargs="?", type=Path)
+    parser.add_argument("--data-dir", default="")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    parser.add_argument("--rounds", type=int, default=60)
+    parser.add_argument("--rounds", type=int, default=100)
     arguments = parser.parse_args()
-    main(arguments.seeds, arguments.rounds)
+    given = read_file(arguments.file) if arguments.file else {}
+    main(arguments.seeds, arguments.rounds, given | {"data-dir": arguments.data_dir})
