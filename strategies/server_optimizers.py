@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from strategies.rules.base import require
+from strategies.rules.limits import BelowOne, Options, Positive
 from strategies.server_steps import ServerStep, State
 
 
@@ -24,17 +24,14 @@ class Unchanged:
 
 
 @dataclass(frozen=True)
-class FedAvgM:
+class FedAvgM(Options):
     """v ← β·v + step, and the model moves by v (Hsu et al., 2019).
 
     Args:
         beta: The share of the velocity that lasts from one round to the next.
     """
 
-    beta: float = 0.9
-
-    def __post_init__(self) -> None:
-        require(0 <= self.beta < 1, "beta must be at least 0 and below 1")
+    beta: BelowOne = 0.9
 
     def __call__(self, step: Tensor, trusted: int, state: State) -> tuple[Tensor, State]:
         velocity = step.add(_recall(state, "velocity", step), alpha=self.beta)
@@ -42,7 +39,7 @@ class FedAvgM:
 
 
 @dataclass(frozen=True)
-class FedYogi:
+class FedYogi(Options):
     """η·m / (√v + τ), where v moves towards the squared step additively (Reddi et al., 2021).
 
     Args:
@@ -52,14 +49,10 @@ class FedYogi:
         tau: The floor τ under the divisor. A smaller one adapts more to each weight.
     """
 
-    eta: float = 0.01
-    beta1: float = 0.9
-    beta2: float = 0.99
-    tau: float = 0.001
-
-    def __post_init__(self) -> None:
-        require(min(self.eta, self.tau) > 0, "eta and tau must be above 0")
-        require(0 <= self.beta1 < 1 and 0 <= self.beta2 < 1, "each beta must be from 0 to below 1")
+    eta: Positive = 0.01
+    beta1: BelowOne = 0.9
+    beta2: BelowOne = 0.99
+    tau: Positive = 0.001
 
     def __call__(self, step: Tensor, trusted: int, state: State) -> tuple[Tensor, State]:
         count = int(state.get("moves", 0)) + 1
@@ -82,7 +75,7 @@ class FedAdam(FedYogi):
     Its options are those of `FedYogi`.
     """
 
-    eta: float = 0.1
+    eta: Positive = 0.1
 
     def _next_square(self, old: Tensor, new: Tensor) -> Tensor:
         return old.lerp(new, 1 - self.beta2)

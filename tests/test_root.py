@@ -104,6 +104,16 @@ def test_the_classes_follow_the_models_outputs(width, targets, recipe, classes):
     assert root.rehearse(20, 4).updates.any()
 
 
+def test_a_model_may_give_its_loss_more_than_logits():
+    class Two(nn.Linear):
+        def forward(self, inputs):
+            return super().forward(inputs), inputs
+
+    (module := Two(3, 4)).load_state_dict(MODEL.state_dict())
+    root = root_of(module, loss=lambda found, wanted: cross_entropy(found[0], wanted))
+    assert_close(root.update(), step(INPUTS, LABELS))
+
+
 def test_tied_weights_and_a_lone_example_under_batch_norm_are_no_obstacle():
     module = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Linear(3, 3))
     module[2].weight = module[0].weight

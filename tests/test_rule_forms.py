@@ -100,3 +100,23 @@ def test_a_rule_at_the_auditor_that_judges_sends_no_step():
 )
 def test_a_wrapper_needs_what_the_rule_inside_does(rule, needs):
     assert rule.needs == needs
+
+
+@pytest.mark.parametrize(
+    ("name", "option", "inside", "outside"),
+    [
+        ("foolsgold", "confidence", 1e-9, 0),
+        ("flame", "noise", 0, -1e-9),
+        ("mars", "share", 1, 1.01),
+        ("mars", "share", 0.01, float("nan")),
+        ("lasa", "sparsity", 0, 1),
+        ("multi-krum", "f", 0, -1),
+        ("bucketing+median", "bucket_size", 1, 0),
+        ("fl-oa-cone", "groups", 1, 0),
+        ("smartfl", "steps", 10**6, 10**6 + 1),
+    ],
+)
+def test_an_option_is_held_to_its_limits(name, option, inside, outside):
+    build(name, **{option: inside})
+    with pytest.raises(ValueError, match=f"{option.replace('_', '-')} must be"):
+        build(name, **{option: outside})

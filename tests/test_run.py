@@ -121,7 +121,10 @@ def test_the_saved_model_loads_into_plain_pytorch_and_starts_another_run(floa):
         ("learning-rate=0,1", "learning-rate = '0,1'"),
         ("attack-fraction=50", "attack-fraction"),
         ("server-optimizer=adan", "did you mean 'adam'"),
-        ("server-optimizer=yogi server-optimizer-options=beta1=1", "each beta must be"),
+        (
+            "server-optimizer=yogi server-optimizer-options=beta1=1",
+            "beta1 must be at least 0 and below 1",
+        ),
         ("root-size=0", "root-size"),
         ("num-devices=5000", "5000 devices"),
         ("dataset=mnist data-dir=nowhere", "nowhere is not a folder"),

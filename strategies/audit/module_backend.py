@@ -62,7 +62,8 @@ class ModuleBackend(Backend):
         if self.targets.is_floating_point() or self.targets[0].numel() > 1:
             return 0
         with torch.no_grad():
-            count = max(2, self.module.eval()(self._inputs[:1]).numel())
+            outputs = self.module.eval()(self._inputs[:1])
+        count = max(2, outputs.numel()) if isinstance(outputs, Tensor) else 0
         return count if 0 <= self.targets.min() <= self.targets.max() < count else 0
 
     def predict(self, model: GlobalModel, inputs: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from strategies.audit.auditor import Auditor
 from strategies.audit.callbacks import CallbackRoot, Train, TrainClasses
 from strategies.audit.module_backend import ModuleBackend, RootRecipe
 from strategies.audit.protocol import Clear
-from strategies.audit.root import Root, RootTraining
+from strategies.audit.root import Root, RootTraining, Tensors
 from strategies.flower import wire
 from strategies.flower.discretion import clear_to_leave, discreetly
 from strategies.flower.memory import InContext, InFolder
@@ -22,6 +22,7 @@ from strategies.flower.roles import has_auditor_role, serve_role
 from strategies.private.contributors import FEWEST
 from strategies.private.keys import KeyFolder
 from strategies.private.protocol import Private
+from strategies.protocol.global_model import GlobalModel
 from strategies.protocol.packets import Packet, RefusedError
 from strategies.rules.base import require
 from strategies.seeding import secret_seed
@@ -94,20 +95,16 @@ def serve_auditor(
     backend: ModuleBackend | None = None
     serve_role(app, is_auditor)
 
-    def root_for(context: Context) -> Callable[..., RootTraining]:
+    def make_root(
+        context: Context, *own: *tuple[GlobalModel, int, Tensors, int, str]
+    ) -> RootTraining:
         nonlocal backend
         if model is None:
-            return partial(
-                CallbackRoot,
-                context=context,
-                train=train,
-                measure=loss,
-                train_classes=train_classes,
-            )
+            return CallbackRoot(*own, context, train, loss, train_classes)
         if backend is None:  # on the auditor's node alone, and once
             module = model if isinstance(model, nn.Module) else model()
             backend = ModuleBackend(module, data(context) if callable(data) else data, own_recipe)
-        return partial(Root, backend=backend)
+        return Root(*own, backend)
 
     def answer(message: Message, context: Context) -> Message:
         if not is_auditor(context):
@@ -115,8 +112,8 @@ def serve_auditor(
         request = wire.from_content(message.content)
         memory = InFolder(Path(folder, f"run-{context.run_id}")) if folder else InContext(context)
         own_seed = _own_seed(context, request) if seed is None else seed
-        reply = protocol.answer(Auditor(judge, root_for(context), memory, own_seed), request)
-        return Message(wire.to_content(reply), reply_to=message)
+        auditor = Auditor(judge, partial(make_root, context), memory, own_seed)
+        return Message(wire.to_content(protocol.answer(auditor, request)), reply_to=message)
 
     @app.query("audit")
     def audit(message: Message, context: Context) -> Message:

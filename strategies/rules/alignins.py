@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from strategies.rules.base import Context, Rule, Verdict, require
+from strategies.rules.base import Context, Rule, Verdict
+from strategies.rules.limits import Positive, Share
 from strategies.rules.numerics.arithmetic import (
     clipping_factors,
     cosines,
@@ -26,12 +27,8 @@ class AlignIns(Rule):
         radius: How many standard deviations from the median still pass.
     """
 
-    share: float = 0.3
-    radius: float = 1.0
-
-    def __post_init__(self) -> None:
-        require(0 < self.share <= 1, "share must be above 0 and at most 1")
-        require(self.radius > 0, "radius must be above 0")
+    share: Share = 0.3
+    radius: Positive = 1.0
 
     def judge(self, updates: Tensor, context: Context) -> Verdict:
         weights = torch.zeros_like(updates[0]) if context.weights is None else context.weights

@@ -10,10 +10,9 @@ from torch import Tensor
 
 from strategies.findings import FINDINGS, Finding
 from strategies.rules.layout import Layout
+from strategies.rules.limits import Options, Whole
 from strategies.rules.numerics.arithmetic import median, ratio, weighted_sum
 from strategies.rules.updates import CannotAggregateError, Matrix, Updates
-
-MOST_ITERATIONS = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -239,7 +238,7 @@ class Needs:
     """True of the oracle alone, whose choice no majority of devices overrules."""
 
 
-class Rule:
+class Rule(Options):
     """A defence: `rule(updates)` on an `(n, d)` tensor whose rows are sorted by device id.
 
     Implement `judge` if the step is a weighted mean of rescaled updates, and `aggregate`
@@ -343,10 +342,7 @@ class Tolerant(Rule):
         f: The number of attackers that it should bear.
     """
 
-    f: int = 0
-
-    def __post_init__(self) -> None:
-        require(self.f >= 0, "f must not be negative")
+    f: Whole = 0
 
     def fewest_updates(self) -> tuple[int, str]:
         """The least n that it works with, and the formula for it."""
@@ -373,10 +369,3 @@ def require(condition: bool, message: str) -> None:
     """Raise `ValueError` with this message unless the condition holds. It is for options."""
     if not condition:
         raise ValueError(message)
-
-
-def require_iterations(name: str, count: int, fewest: int = 1) -> None:
-    """Check an option that sets the length of a loop in every round."""
-    require(
-        fewest <= count <= MOST_ITERATIONS, f"{name} must be from {fewest} to {MOST_ITERATIONS:,}"
-    )

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from strategies.rules.base import Context, Outcome, Rule, Verdict, require, require_iterations
+from strategies.rules.base import Context, Outcome, Rule, Verdict
+from strategies.rules.limits import Iterations, NonNegative, Positive
 from strategies.rules.memory import Remembering
 from strategies.rules.numerics.arithmetic import clipping_factors, median, norms, weighted_sum
 
@@ -18,10 +19,7 @@ class NormClipping(Rule):
         bound: The largest norm. With 0, each round's median.
     """
 
-    bound: float = 0.0
-
-    def __post_init__(self) -> None:
-        require(self.bound >= 0, "bound must not be negative")
+    bound: NonNegative = 0.0
 
     def judge(self, updates: Tensor, context: Context) -> Verdict:
         lengths = norms(updates)
@@ -38,14 +36,10 @@ class CenteredClipping(Remembering):
         iterations: How often the step is repeated in a round.
     """
 
-    tau: float = 1.0
-    iterations: int = 1
+    tau: Positive = 1.0
+    iterations: Iterations = 1
 
     tracks_devices = False
-
-    def __post_init__(self) -> None:
-        require(self.tau > 0, "tau must be above 0")
-        require_iterations("iterations", self.iterations)
 
     def aggregate(self, updates: Tensor, context: Context) -> Outcome:
         centre = self.recall("centre", torch.zeros_like(updates[0]))

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from strategies.rules.base import Context, RootExamples, Rule, Verdict, require, require_iterations
+from strategies.rules.base import Context, RootExamples, Rule, Verdict
 from strategies.rules.layout import Layout
+from strategies.rules.limits import Iterations, Share
 from strategies.rules.numerics.arithmetic import clipping_factors, median, norms, ratio
 from strategies.rules.numerics.geometry import pairwise_cosines
 
@@ -22,14 +23,10 @@ class DeepSight(Rule):
         samples: How many random inputs each of the three tests on noise has.
     """
 
-    tau: float = 0.33
-    samples: int = 200
+    tau: Share = 0.33
+    samples: Iterations = 200
 
     needs_root = True  # only to run the model on noise
-
-    def __post_init__(self) -> None:
-        require(0 < self.tau <= 1, "tau must be above 0 and at most 1")
-        require_iterations("samples", self.samples)
 
     def judge(self, updates: Tensor, context: Context) -> Verdict:
         weights, biases = (context.layout or Layout.of({"all": updates[0]})).output_layer(updates)

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from strategies.rules.base import Context, Tolerant, Verdict, require, require_iterations
+from strategies.rules.base import Context, Tolerant, Verdict
+from strategies.rules.limits import Count, Iterations, Positive
 
 
 @dataclass
@@ -18,14 +19,9 @@ class DnC(Tolerant):
         iterations: How many samples to draw. An update must pass in each.
     """
 
-    c: float = 1.0
-    dimensions: int = 10_000
-    iterations: int = 1
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(min(self.c, self.dimensions) > 0, "c and dimensions must be above 0")
-        require_iterations("iterations", self.iterations)
+    c: Positive = 1.0
+    dimensions: Count = 10_000
+    iterations: Iterations = 1
 
     def fewest_updates(self) -> tuple[int, str]:
         return int(self.c * self.f) + 1, "c · f + 1"

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from strategies.rules.base import Context, Outcome, Rule, require, require_iterations
+from strategies.rules.base import Context, Outcome, Rule
 from strategies.rules.clipping import NormClipping
+from strategies.rules.limits import Count, Iterations, Positive
 from strategies.rules.numerics.arithmetic import clipping_factors, norms
 
 _CYCLE = 20
@@ -24,17 +25,12 @@ class ClippedFineTuning(Rule):
         clip: The largest norm of a gradient.
     """
 
-    every: int = 100
-    steps: int = 200
-    rate: float = 0.3
-    clip: float = 1.0
+    every: Count = 100
+    steps: Iterations = 200
+    rate: Positive = 0.3
+    clip: Positive = 1.0
 
     needs_root = True
-
-    def __post_init__(self) -> None:
-        require(self.every >= 1, "every must be at least 1")
-        require(self.rate > 0 and self.clip > 0, "rate and clip must be above 0")
-        require_iterations("steps", self.steps)
 
     def aggregate(self, updates: Tensor, context: Context) -> Outcome:
         verdict = NormClipping().judge(updates, context)

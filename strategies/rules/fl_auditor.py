@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from strategies.rules import fltrust
-from strategies.rules.base import Context, Verdict, require
+from strategies.rules.base import Context, Verdict
+from strategies.rules.limits import Share
 from strategies.rules.memory import Remembering
 from strategies.rules.updates import Matrix
 
@@ -20,12 +21,9 @@ class FLAuditor(Remembering):
         sample: The share of a round's updates that are scored afresh.
     """
 
-    sample: float = 0.5
+    sample: Share = 0.5
 
     needs_root = True
-
-    def __post_init__(self) -> None:
-        require(0 < self.sample <= 1, "sample must be above 0 and at most 1")
 
     def judge(self, updates: Tensor, context: Context) -> Verdict:
         devices = context.device_ids(updates)

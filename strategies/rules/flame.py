@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from strategies.rules.base import Context, Outcome, Rule, Verdict, require
+from strategies.rules.base import Context, Outcome, Rule, Verdict
+from strategies.rules.limits import NonNegative
 from strategies.rules.numerics.arithmetic import clipping_factors, median, norms
 from strategies.rules.numerics.geometry import pairwise_cosines
 from strategies.rules.numerics.kernels.tensor import gram
@@ -19,10 +20,7 @@ class FLAME(Rule):
         noise: The noise's standard deviation, as a share of the median norm.
     """
 
-    noise: float = 0.001
-
-    def __post_init__(self) -> None:
-        require(self.noise >= 0, "noise must not be negative")
+    noise: NonNegative = 0.001
 
     def aggregate(self, updates: Tensor, context: Context) -> Outcome:
         origin = None if context.weights is None else -context.weights

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from strategies.rules.base import Context, Verdict, require
+from strategies.rules.base import Context, Verdict
+from strategies.rules.limits import Count
 from strategies.rules.memory import Remembering
 from strategies.rules.numerics.arithmetic import norm, ratio
 from strategies.rules.numerics.kernels import gram
@@ -21,10 +22,7 @@ class FLDetector(Remembering):
         window: How many rounds its prediction and a device's suspicion look back.
     """
 
-    window: int = 10
-
-    def __post_init__(self) -> None:
-        require(self.window >= 1, "window must be at least 1")
+    window: Count = 10
 
     def judge(self, updates: Tensor, context: Context) -> Verdict:
         weights = torch.zeros_like(updates[0]) if context.weights is None else context.weights

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from strategies.rules.base import Context, Verdict, require
+from strategies.rules.base import Context, Verdict
+from strategies.rules.limits import Count
 from strategies.rules.memory import Remembering
 from strategies.rules.numerics.arithmetic import median
 from strategies.rules.numerics.geometry import pairwise_cosines
@@ -24,11 +25,8 @@ class FLgym(Remembering):
         window: How many of a device's last verdicts make its trust.
     """
 
-    layers: int = 2
-    window: int = 5
-
-    def __post_init__(self) -> None:
-        require(min(self.layers, self.window) >= 1, "layers and window must be at least 1")
+    layers: Count = 2
+    window: Count = 5
 
     def judge(self, updates: Tensor, context: Context) -> Verdict:
         shallow = sum(context.layout.sizes[: self.layers]) if context.layout else None

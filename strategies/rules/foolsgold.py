@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from strategies.rules.base import Context, Verdict, require
+from strategies.rules.base import Context, Verdict
+from strategies.rules.limits import Positive
 from strategies.rules.memory import Remembering
 from strategies.rules.numerics.arithmetic import ratio
 from strategies.rules.numerics.geometry import pairwise_cosines
@@ -20,10 +21,7 @@ class FoolsGold(Remembering):
         confidence: The factor on the logit. A larger one makes trust nearer to all or nothing.
     """
 
-    confidence: float = 1.0
-
-    def __post_init__(self) -> None:
-        require(self.confidence > 0, "confidence must be above 0")
+    confidence: Positive = 1.0
 
     def judge(self, updates: Tensor, context: Context) -> Verdict:
         keys = [f"sum/{device}" for device in context.device_ids(updates)]

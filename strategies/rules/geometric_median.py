@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from strategies.rules.base import Context, Rule, Verdict, require_iterations
+from strategies.rules.base import Context, Rule, Verdict
+from strategies.rules.limits import Iterations
 from strategies.rules.numerics.geometry import squared_distances
 
 _SMOOTHING = 1e-6
@@ -20,10 +21,7 @@ class GeometricMedian(Rule):
         iterations: The most steps of Weiszfeld's algorithm, which stops once it has converged.
     """
 
-    iterations: int = 200
-
-    def __post_init__(self) -> None:
-        require_iterations("iterations", self.iterations)
+    iterations: Iterations = 200
 
     def judge(self, updates: Tensor, context: Context) -> Verdict:
         # The iterate is a weighted mean, so its distances follow from those between the updates.

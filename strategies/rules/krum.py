@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from strategies.rules.base import Context, Tolerant, Verdict, require
+from strategies.rules.base import Context, Tolerant, Verdict
+from strategies.rules.limits import Whole
 from strategies.rules.numerics.arithmetic import indicator
 from strategies.rules.numerics.geometry import squared_distances
 
@@ -45,11 +46,7 @@ class MultiKrum(Tolerant):
         m: How many updates to average. With 0, n − f.
     """
 
-    m: int = 0
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(self.m >= 0, "m must not be negative")
+    m: Whole = 0
 
     def fewest_updates(self) -> tuple[int, str]:
         return max(2 * self.f + 3, self.m), "max(2f + 3, m)"

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from strategies.rules.base import Context, Outcome, Rule, Verdict, require
+from strategies.rules.base import Context, Outcome, Rule, Verdict
+from strategies.rules.limits import BelowOne, Positive
 from strategies.rules.numerics.arithmetic import near_median, norms, ratio, weighted_sum
 from strategies.rules.numerics.kernels.tensor import top_mask
 
@@ -20,13 +21,9 @@ class LASA(Rule):
         direction: The same for its share of positive values.
     """
 
-    sparsity: float = 0.3
-    magnitude: float = 2.0
-    direction: float = 1.0
-
-    def __post_init__(self) -> None:
-        require(0 <= self.sparsity < 1, "sparsity must be at least 0 and below 1")
-        require(min(self.magnitude, self.direction) > 0, "magnitude and direction must be above 0")
+    sparsity: BelowOne = 0.3
+    magnitude: Positive = 2.0
+    direction: Positive = 1.0
 
     def aggregate(self, updates: Tensor, context: Context) -> Outcome:
         size = updates.shape[1]

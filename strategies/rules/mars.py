@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from strategies.rules.base import Context, Rule, Verdict, require
+from strategies.rules.base import Context, Rule, Verdict
+from strategies.rules.limits import NonNegative, Share
 
 _ITERATIONS = 100
 
@@ -20,12 +21,8 @@ class MARS(Rule):
         epsilon: If the two parts lie closer than this, all updates are kept.
     """
 
-    share: float = 0.05
-    epsilon: float = 0.03
-
-    def __post_init__(self) -> None:
-        require(0 < self.share <= 1, "share must be above 0 and at most 1")
-        require(self.epsilon >= 0, "epsilon must not be negative")
+    share: Share = 0.05
+    epsilon: NonNegative = 0.03
 
     def judge(self, updates: Tensor, context: Context) -> Verdict:
         energies = torch.stack([self._energies(update, context) for update in updates])

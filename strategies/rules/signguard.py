@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from strategies.rules.base import Context, Rule, Verdict, require
+from strategies.rules.limits import Share
 from strategies.rules.numerics.arithmetic import clipping_factors, median, norms
 
 
@@ -23,11 +24,11 @@ class SignGuard(Rule):
 
     lower: float = 0.1
     upper: float = 3.0
-    share: float = 0.1
+    share: Share = 0.1
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require(0 <= self.lower <= 1 <= self.upper, "lower and upper must lie either side of 1")
-        require(0 < self.share <= 1, "share must be above 0 and at most 1")
 
     def judge(self, updates: Tensor, context: Context) -> Verdict:
         lengths, size = norms(updates), updates.shape[1]

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from strategies.rules.base import Context, Rule, Verdict, require, require_iterations
+from strategies.rules.base import Context, Rule, Verdict
+from strategies.rules.limits import Iterations, Positive
 from strategies.rules.numerics.fitting import Adam, loss_slopes
 
 
@@ -18,14 +19,10 @@ class SmartFL(Rule):
         rate: Its learning rate.
     """
 
-    steps: int = 20
-    rate: float = 0.01
+    steps: Iterations = 20
+    rate: Positive = 0.01
 
     needs_root = True
-
-    def __post_init__(self) -> None:
-        require_iterations("steps", self.steps)
-        require(self.rate > 0, "rate must be above 0")
 
     def judge(self, updates: Tensor, context: Context) -> Verdict:
         root, start = context.require_root(), context.require_weights()

@@ -7,12 +7,13 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from strategies.rules.base import CannotAggregateError, Context, require
+from strategies.rules.base import CannotAggregateError, Context
+from strategies.rules.limits import Count, Options, Whole
 from strategies.rules.numerics.arithmetic import clipping_factors, norms
 from strategies.rules.numerics.geometry import squared_distances
 
 
-class Step:
+class Step(Options):
     """What comes before a rule, as in "nnm+median": a linear map of the updates."""
 
     mixes: ClassVar[bool] = True
@@ -32,10 +33,7 @@ class Step:
 
 @dataclass
 class _TolerantStep(Step):
-    f: int = 0
-
-    def __post_init__(self) -> None:
-        require(self.f >= 0, "f must not be negative")
+    f: Whole = 0
 
     def count_after(self, count: int) -> int:
         if count <= self.f:
@@ -81,12 +79,9 @@ class Bucketing(Step):
         bucket_size: How many updates each mean has.
     """
 
-    bucket_size: int = 2
+    bucket_size: Count = 2
 
     keeps_devices = False
-
-    def __post_init__(self) -> None:
-        require(self.bucket_size >= 1, "bucket-size must be at least 1")
 
     def count_after(self, count: int) -> int:
         return math.ceil(count / self.bucket_size)

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from strategies.rules.base import Context, Tolerant, Verdict, require
+from strategies.rules.base import Context, Tolerant, Verdict
+from strategies.rules.limits import NonNegative
 from strategies.rules.numerics.arithmetic import indicator, norms
 
 
@@ -16,13 +17,9 @@ class Zeno(Tolerant):
         rho: ρ, the penalty on an update's squared norm.
     """
 
-    rho: float = 0.0005
+    rho: NonNegative = 0.0005
 
     needs_root = True
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(self.rho >= 0, "rho must not be negative")
 
     def judge(self, updates: Tensor, context: Context) -> Verdict:
         costs = context.losses_after(updates) + self.rho * norms(updates).square()

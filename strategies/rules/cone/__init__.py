@@ -18,7 +18,6 @@ from strategies.rules.base import (
     RootExamples,
     Verdict,
     require,
-    require_iterations,
     usual_length,
 )
 from strategies.rules.cone import signs
@@ -28,6 +27,7 @@ from strategies.rules.cone.evidence import Evidence
 from strategies.rules.cone.projection import as_masked, projected_view
 from strategies.rules.cone.view import View
 from strategies.rules.cone.weighing import limited, typical, weigh
+from strategies.rules.limits import Count
 from strategies.rules.memory import Remembering
 from strategies.rules.numerics.arithmetic import clipping_factors
 from strategies.rules.updates import MOST_DIRECTIONS, Masked, Updates
@@ -52,7 +52,7 @@ class ConeAudit(Remembering):
     """
 
     bar: float | None = None
-    groups: int = 20
+    groups: Count = 20
     fit_steps: int = 5
     mirror: bool = True
     history: bool = True
@@ -62,9 +62,9 @@ class ConeAudit(Remembering):
     declared = Needs(runs_privately=True, allows_for_noise=True)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require(0 <= (self.bar or 0) < 1, "bar must be at least 0 and below 1")
-        require(self.groups >= 1, "groups must be at least 1")
-        require_iterations("fit-steps", self.fit_steps, fewest=0)
+        require(0 <= self.fit_steps <= 1_000_000, "fit-steps must be from 0 to 1,000,000")
 
     def weigh(self, updates: Updates, context: Context) -> Decision:
         (references, rehearsal), noisy = self._train(context), context.noisy_lengths()
