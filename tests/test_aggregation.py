@@ -2,6 +2,7 @@
 
 import io
 import math
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,13 +16,14 @@ from floa_app.training.state import MemoryStore
 from strategies.audit.auditor import Auditor
 from strategies.audit.judge import AuditorLostError, Judge
 from strategies.audit.messages import AuditRequest
-from strategies.audit.protocol import Clear
+from strategies.audit.protocol import Clear, valid_replies
 from strategies.flower import wire
 from strategies.protocol.admission import admit_all
 from strategies.protocol.buffers import combine_buffers, plausible_buffers
 from strategies.protocol.encodings import ENCODINGS, encode_upload
 from strategies.protocol.global_model import GlobalModel
 from strategies.protocol.packets import Failure, Packet, RefusedError
+from strategies.results import RoundResult
 from strategies.round import Server, play_round
 from strategies.rules import RULES, Context, build
 from strategies.rules.base import decide
@@ -174,6 +176,15 @@ def test_a_valid_verdict_resets_the_count_of_missed_ones():
         ask = auditor(GOOD) if round_ % 3 == 0 else lambda request: Failure("down")
         skipped.append(bool(play(server, {0: upload()}, ask, round_).skipped))
     assert skipped == [True, True, False] * 2
+
+
+@pytest.mark.parametrize(("valid", "count"), [(1, 1), (1, 2), (1, 3), (2, 3), (2, 4), (3, 4)])
+def test_a_verdict_needs_more_than_half_of_the_auditors(valid, count):
+    replies = {str(k): Packet() if k < valid else Failure("down") for k in range(count)}
+    result = RoundResult(None)
+    with nullcontext() if valid > count / 2 else pytest.raises(RefusedError, match=r"^down$"):
+        assert len(valid_replies(lambda _: replies, Packet(), str, result)) == valid
+    assert result.auditor_failures == [""] * valid + ["down"] * (count - valid)
 
 
 def test_the_auditor_refuses_to_run_another_rule():

@@ -75,7 +75,7 @@ def main(grid):
 
 def robust():
     guide = (PROJECT / "docs/own-app.md").read_text()
-    beside, inside = re.findall(r"```python\n(.*?)```", guide.split("## Keep your")[1], re.S)[:2]
+    beside, inside = re.findall(r"```python\n(.*?)```", guide, re.S)[:2]
     inside = "".join(f"    {line}\n" for line in inside.splitlines())
     line = "    strategy = FedAdam(eta=0.1, fraction_evaluate=0.5)\n"
     return PLAIN.replace(line, inside).replace("def main", f"{beside}\n\ndef main")

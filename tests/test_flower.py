@@ -133,7 +133,7 @@ def test_the_guides_app_withstands_ordinary_clients_gone_bad(sandbox, tmp_path):
     source = (app / "own.py").read_text()
     guide = re.findall(r"```python\n(.*?)```", (PROJECT / "docs/own-app.md").read_text(), re.S)
     assert [
-        line for block in guide[:2] for line in block.splitlines() if line.strip() not in source
+        line for block in guide[-1:] for line in block.splitlines() if line.strip() not in source
     ] == []
 
     run = sandbox.run(

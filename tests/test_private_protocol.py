@@ -295,6 +295,12 @@ def test_the_server_refuses_an_auditors_weights_that_single_a_device_out(weights
     assert not result.model.weights.any()
 
 
+def test_too_few_shares_never_reach_the_auditor():
+    round_ = Round(count=2)
+    assert "devices in a round, not 2" in round_.play().skipped
+    assert round_.traffic == []
+
+
 def test_the_server_measures_no_share_along_many_directions():
     round_ = Round()
     round_.lie = lambda _: Packet({}, {"directions": torch.eye(SIZE, dtype=torch.int16)[:33]})

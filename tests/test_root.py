@@ -8,6 +8,10 @@ from torch import nn
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, mse_loss, one_hot
 from torch.utils.data import TensorDataset
 
+from floa_app.assembly.experiment import assemble
+from floa_app.parties.root_backend import LearnerBackend
+from floa_app.settings.model import validate
+from floa_app.training.state import MemoryStore
 from strategies.audit.callbacks import CallbackRoot
 from strategies.audit.grouping import class_groups
 from strategies.audit.module_backend import ModuleBackend, RootRecipe
@@ -143,3 +147,15 @@ def test_callbacks_get_stand_ins_as_if_their_examples_were_relabelled(present):
     pairs = zip(present * 4, present + missing, strict=False)
     assert_same_rows(found.updates, [step(INPUTS[k][None], torch.tensor([c])) for k, c in pairs])
     assert int(found.known.sum()) == len(present)
+
+
+@pytest.mark.parametrize(("trainer", "keeps"), [("sgd", False), ("fl-oa", True)])
+def test_the_root_of_a_run_keeps_its_trainers_state_from_its_own_update_alone(trainer, keeps):
+    experiment, store = assemble(validate({"trainer": trainer})), MemoryStore()
+    rows, classes = experiment.split.root, experiment.data.classes
+    backend = LearnerBackend(experiment.learner, rows, classes, store, "auditor")
+    root = Root(experiment.initial_model, 1, {}, 0, "auditor", backend)
+    assert (root.rehearse(20, 4).keeps_state, root.noisy_lengths()) == (keeps, None)
+    assert not store.load("auditor", 1)
+    root.update()
+    assert bool(store.load("auditor", 1)) == keeps
