@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from conftest import PROJECT, free_port
 from helpers import assert_close
+from records import CLINICS, patients, saved
 
 PLUGINS = Path(__file__).parent / "plugins"
 SMALL = ["num-devices=6", "num-server-rounds=4", "partition=dirichlet", "seed=5"]
@@ -34,6 +35,18 @@ def test_flwr_run_with_the_defaults_equals_the_local_engine(sandbox, floa, tmp_p
     assert str(tmp_path / "run") in run.output
     assert (run.folder / "progress.png").read_bytes().startswith(b"\x89PNG")
     assert_close(run.weights, floa("num-server-rounds=60").weights, 1e-3)
+
+
+def test_flwr_run_on_own_sites_has_the_defaults_for_own_data(sandbox, floa, tmp_path):
+    table = saved(patients(), tmp_path / "t.csv")
+    config = f'dataset="{table}" label="label" site-column="clinic" num-server-rounds=3'
+    run = flwr_run(sandbox, tmp_path / "run", config)
+    assert run.summary["status"] == "finished", run.output
+    lines = run.lines("audit")
+    assert [line["device"] for line in lines] == list(range(len(CLINICS))) * 3
+    assert all("finding" in line and not line["attacker"] for line in lines)
+    local = floa(f"dataset={table}", "label=label", "site-column=clinic")
+    assert_close(run.weights, local.weights, 1e-3)
 
 
 def test_a_private_run_with_noise_equals_the_local_engine(sandbox, floa, tmp_path):
