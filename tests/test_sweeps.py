@@ -144,7 +144,7 @@ def test_cells_of_a_changed_algorithm_run_again_and_their_results_are_kept(sweep
     ("module", "changed"),
     [
         ("strategies.rules.cone.signs", ["fl-oa-cone"]),
-        ("floa_app.parties.pretenders", ["fl-oa-cone"]),
+        ("strategies.audit.grouping", ["fl-oa-cone"]),
         ("floa_app.training.trainers.sgd", ["fl-oa-cone", "median"]),
         ("attacks.gaussian", ["fl-oa-cone", "median"]),
         ("strategies.rules.krum", []),
