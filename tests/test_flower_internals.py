@@ -9,15 +9,18 @@ import tomllib
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import uvicorn
 from conftest import PROJECT
+from flwr.app import ArrayRecord, ConfigRecord
 from flwr.serverapp import strategy as flowers
 from flwr.supercore import sql_mixin
+from flwr.supercore.constant import TaskType
 from flwr.supercore.control.control_http_client import ControlHttpClient
 from flwr.supercore.runtime import RuntimeHttpClient
-from flwr.superlink.grid import HttpGrid
+from flwr.superlink.grid import HttpGrid, InMemoryGrid
 from flwr.superlink.routers.fleet import router as fleet
 from flwr.superlink.servicer.fleet import fleet_handlers
 from flwr.supernode import start_client_internal as node_loop
@@ -29,9 +32,12 @@ from floa_app.deploy import starting
 from floa_app.deploy.live import Live
 from floa_app.deploy.party import Party
 from floa_app.deploy.supernode import Owner
-from strategies.flower_internals import hooks, superlink, supernode, waiting_room
+from strategies.flower.guarded_grid import GuardedGrid
+from strategies.flower_internals import grids, hooks, superlink, supernode, waiting_room
 from strategies.flower_internals.bundles import hash_of
+from strategies.flower_internals.control import Control
 from strategies.flower_internals.hooks import HookError
+from strategies.flower_internals.privacy_wrappers import refuse_privacy_wrappers
 
 PACKAGE = PROJECT / "strategies" / "flower_internals"
 PUBLIC = {"flwr.app", "flwr.clientapp", "flwr.serverapp", "flwr.serverapp.strategy"}
@@ -260,3 +266,29 @@ def test_a_node_loads_nothing_that_only_the_server_needs(sandbox):
     done = sandbox.run(sys.executable, "-c", program, cwd=PROJECT)
     loaded = {own.rpartition(".")[2] for own in ast.literal_eval(done.output)}
     assert loaded == {"failures", "hooks", "supernode", "worker"}
+
+
+def test_a_simulation_is_known_inside_our_own_wrapper():
+    grid = InMemoryGrid(SimpleNamespace(state=lambda: None))
+    grid._run = SimpleNamespace(primary_task_type=TaskType.SERVER_APP)
+    assert grids.is_simulation(GuardedGrid(grid))
+
+
+def test_the_superlink_admits_only_the_keys_given():
+    calls, control = Mock(), Control("127.0.0.1:1", None)
+    listed = [(1, b"kept", "online"), (2, b"revoked", "offline"), (3, b"back", "unregistered")]
+    calls.ListNodes().nodes_info = [Mock(node_id=n, public_key=k, status=s) for n, k, s in listed]
+    control._client = calls
+    assert control.admit_only([b"kept", b"back", b"new"]) == ([b"revoked"], [b"back", b"new"])
+    assert [own.args[0].node_id for own in calls.UnregisterNode.mock_calls] == [2]
+    assert [own.args[0].public_key for own in calls.RegisterNode.mock_calls] == [b"back", b"new"]
+
+
+@pytest.mark.parametrize("name", WRAPPERS)
+def test_each_privacy_wrapper_is_noticed_among_the_callers(name):
+    inner = SimpleNamespace(configure_train=lambda *_: refuse_privacy_wrappers() or [])
+    options = {"clipping_norm": 1} if "Fixed" in name else {"clipped_count_stddev": 9}
+    wrapper = getattr(flowers, name)(inner, noise_multiplier=1, num_sampled_clients=2, **options)
+    assert inner.configure_train() == []
+    with pytest.raises(ValueError, match="equal weights"):
+        wrapper.configure_train(1, ArrayRecord(), ConfigRecord(), None)
