@@ -63,3 +63,11 @@ def test_the_users_home_reads_the_same_and_keeps_what_is_written(home):
         assert (inside / "data/t.csv").read_text() == "a,b"
         (inside / "notes.txt").write_text("kept")
     assert sorted(path.name for path in home.rglob("*")) == ["data", "notes.txt", "t.csv"]
+
+
+def test_the_hubs_clients_still_read_the_switches_that_we_set():
+    from datasets.load import increase_load_count
+    from flwr_datasets.common.telemetry import create_event
+
+    assert "FLWR_TELEMETRY_ENABLED" in create_event.__code__.co_names
+    assert "HF_UPDATE_DOWNLOAD_COUNTS" in increase_load_count.__code__.co_names
