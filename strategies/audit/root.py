@@ -12,7 +12,7 @@ from torch import Tensor
 
 from strategies.audit.divergence import require_finite
 from strategies.audit.grouping import class_groups, held_out, pretend_devices
-from strategies.audit.subject import Predictor, Subject
+from strategies.audit.subject import Runner, Subject
 from strategies.protocol.global_model import GlobalModel
 from strategies.protocol.packets import prefixed, under
 from strategies.rules.base import References, Rehearsal, RootData, RootExamples
@@ -48,7 +48,7 @@ class Backend(ABC):
         example_losses: Each example's loss, if that is known. It only saves time.
     """
 
-    network: Predictor
+    network: Runner
     targets: Tensor
     labels: np.ndarray
     num_classes: int

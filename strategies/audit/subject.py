@@ -15,7 +15,7 @@ from strategies.protocol.global_model import GlobalModel
 _EXAMPLES_AT_ONCE = 128
 
 
-class Predictor(Protocol):
+class Runner(Protocol):
     """A module that can run at any weights."""
 
     module: nn.Module
@@ -44,7 +44,7 @@ class Subject:
         num_classes: 0 for a regression.
     """
 
-    network: Predictor
+    network: Runner
     model: GlobalModel
     inputs: Tensor
     targets: Tensor
