@@ -19,6 +19,7 @@ from floa_app.deploy.party import Party
 from strategies import RobustStrategy, make_auditor_key
 from strategies.flower import wire
 from strategies.private.shares import LENGTH, Masker, rounded
+from strategies.protocol.encodings import encode_upload
 
 PRIVATE = ["private=true", "hidden-size=48", "fraction-train=1"]
 
@@ -78,14 +79,19 @@ def test_what_cannot_run_privately_is_refused_at_the_start(floa, settings, cause
 
 @pytest.fixture
 def updates(monkeypatch):
-    """Each update as its device has it, before it is masked."""
+    """Each update as its device has it, before it is masked or encoded."""
     seen, mask = [], Masker.mask
 
     def noting(self, update, *arguments):
         seen.append(update.clone())
         return mask(self, update, *arguments)
 
+    def noting_a_clear_one(update, *arguments):
+        seen.append(update.clone())
+        return encode_upload(update, *arguments)
+
     monkeypatch.setattr(Masker, "mask", noting)
+    monkeypatch.setattr("strategies.audit.protocol.encode_upload", noting_a_clear_one)
     return seen
 
 

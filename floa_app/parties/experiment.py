@@ -12,7 +12,6 @@ from floa_app.data.examples import Data
 from floa_app.data.split import Split
 from floa_app.parties.attackers import Attackers, Threats
 from floa_app.parties.device import Devices
-from floa_app.parties.disk_store import BufferedStore, DiskStore
 from floa_app.parties.root_backend import LearnerBackend
 from floa_app.parties.secrecy import Secrecy, Simulated, SimulatedOnOwnData
 from floa_app.support.memory import memory_of
@@ -160,4 +159,7 @@ class Experiment:
 
     def make_store(self, folder: Path) -> StateStore:
         """For the parties' state: up to an eighth of the memory that trains, the rest on disk."""
+        # Here, so that an experiment in memory needs PyTorch alone, and not safetensors.
+        from floa_app.parties.disk_store import BufferedStore, DiskStore
+
         return BufferedStore(DiskStore(folder), memory_of(self.device) // 8)

@@ -31,7 +31,7 @@ _NAME = re.compile(r"[^\W\d_]+(?:[-'’.]+[^\W\d_]+)*(?:[.,]* [^\W\d_]+(?:[-'’
 _LONG_CODE = re.compile(r"(?=.*\d)[-+()\w ]{8,}")
 
 
-class Evidence(IntEnum):
+class Clue(IntEnum):
     """Why a column is taken for people, from the weakest reason to the strongest."""
 
     NONE = 0
@@ -95,61 +95,61 @@ class Differences:
         )
 
 
-def evidence_in_title(title: Title, distinct: int) -> Evidence:
+def clue_in_title(title: Title, distinct: int) -> Clue:
     if title.is_part_of_a_name and distinct >= _FEW:
-        return Evidence.PART_OF_A_NAME
+        return Clue.PART_OF_A_NAME
     fewest = _FEW if title.names_people else _SOME if title.may_name_people else np.inf
-    return Evidence.NAME if distinct >= fewest else Evidence.NONE
+    return Clue.NAME if distinct >= fewest else Clue.NONE
 
 
 def may_be_people(texts: np.ndarray, title: Title) -> bool:
     """A quick look, which spares most columns of categories a closer one."""
     distinct = set(texts.tolist())
-    has_title = evidence_in_title(title, len(distinct))
+    has_title = clue_in_title(title, len(distinct))
     return bool(has_title) or len(distinct) >= _SOME or any("@" in own for own in distinct)
 
 
-def evidence_in_texts(texts: np.ndarray, title: Title, outcomes: Outcomes | None) -> Evidence:
+def clue_in_texts(texts: np.ndarray, title: Title, outcomes: Outcomes | None) -> Clue:
     """`texts` are empty where they name nobody."""
     codes, distinct = pd.factorize(pd.Series(texts, dtype=object).mask(texts == "").to_numpy())
     if len(distinct) < _FEW:
-        return Evidence.NONE
+        return Clue.NONE
     sample, counts = distinct[:_SAMPLED_VALUES], np.bincount(codes[codes >= 0])
-    if found := evidence_in_title(title, len(distinct)):
+    if found := clue_in_title(title, len(distinct)):
         return found
     if _mostly(_EMAIL, sample):
-        return Evidence.NAME
+        return Clue.NAME
     if title.is_a_property or not _are_spread_thin(counts, _SOME):
-        return Evidence.NONE
+        return Clue.NONE
     has_form = _mostly(_NAME, sample) or _mostly(_LONG_CODE, sample) or _are_serial(sample)
     are_visits = len(distinct) >= _MANY and counts.mean() <= _MOST_VISITS
     if outcomes and (has_form or are_visits):
         differences = outcomes.differences(np.where(codes < 0, np.nan, codes))
         if differences.follow_the_value(0.5 if has_form else 0.1):
-            return Evidence.LABEL
+            return Clue.LABEL
     if has_form and are_visits:
-        return Evidence.FORM
+        return Clue.FORM
     are_rare = counts[counts < _RARE_ROWS].sum() >= _NEARLY_ALL * counts.sum()
-    return Evidence.RARE_VALUES if are_rare else Evidence.NONE
+    return Clue.RARE_VALUES if are_rare else Clue.NONE
 
 
-def evidence_in_numbers(values: np.ndarray, title: Title, outcomes: Outcomes | None) -> Evidence:
+def clue_in_numbers(values: np.ndarray, title: Title, outcomes: Outcomes | None) -> Clue:
     """`values` are whole numbers or NaN. Those that never repeat may be row numbers instead."""
     filled = values[~np.isnan(values)]
     in_order = np.sort(filled)
     (ends,) = np.concatenate([[True], in_order[1:] != in_order[:-1], [True]]).nonzero()
     distinct, counts = in_order[ends[:-1]], ends[1:] - ends[:-1]
-    if found := evidence_in_title(title, len(distinct)):
+    if found := clue_in_title(title, len(distinct)):
         return found
     fewest, repeat = _SOME if title.is_numbering else _MANY, len(filled) >= 1.5 * len(distinct)
     if title.is_a_property or not repeat or not _are_spread_thin(counts, fewest):
-        return Evidence.NONE
+        return Clue.NONE
     if outcomes and (differences := outcomes.differences(values)).follow_the_value():
         if differences.ignore_the_order or title.is_numbering:
-            return Evidence.LABEL
+            return Clue.LABEL
         if outcomes.are_classes and _number_runs_of_rows(filled, counts, title):
-            return Evidence.LABEL
-    return Evidence.FORM if title.words == "id" or _are_long_ids(distinct) else Evidence.NONE
+            return Clue.LABEL
+    return Clue.FORM if title.words == "id" or _are_long_ids(distinct) else Clue.NONE
 
 
 def _are_spread_thin(counts: np.ndarray, fewest: int) -> bool:

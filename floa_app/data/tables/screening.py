@@ -10,11 +10,11 @@ import pandas as pd
 from floa_app.data.names import listed
 from floa_app.data.tables.groups import groups_in, keys_of
 from floa_app.data.tables.identifiers import (
-    Evidence,
+    Clue,
     Outcomes,
-    evidence_in_numbers,
-    evidence_in_texts,
-    evidence_in_title,
+    clue_in_numbers,
+    clue_in_texts,
+    clue_in_title,
     may_be_people,
 )
 from floa_app.data.tables.row_numbers import numbers_the_rows
@@ -54,18 +54,18 @@ class Screening:
     sites: np.ndarray | None
     """Each row's, if the data has sites."""
     _whole: list[str] = field(default_factory=list)
-    """The columns of whole numbers, as `_evidence` comes upon them."""
+    """The columns of whole numbers, as `_clue` comes upon them."""
     _titles: dict[str, Title] = field(default_factory=dict)
 
     def of(self, candidates: Sequence[str]) -> Screened:
-        found = {name: self._evidence(name) for name in candidates if name not in self._asked}
+        found = {name: self._clue(name) for name in candidates if name not in self._asked}
         people = {name: evidence for name, evidence in found.items() if evidence}
         # One person's rows also share a height and an income, so of numbers one column at most is
         # taken for ids by its values alone, and none once the people are known.
-        guessed = [name for name in self._whole if Evidence.NONE < found[name] <= Evidence.LABEL]
+        guessed = [name for name in self._whole if Clue.NONE < found[name] <= Clue.LABEL]
         people = {name: evidence for name, evidence in people.items() if name not in guessed}
         named = self.stack.columns_in(self.settings.data.group_column)
-        if not named and max(people.values(), default=Evidence.NONE) < Evidence.LABEL:
+        if not named and max(people.values(), default=Clue.NONE) < Clue.LABEL:
             guessed = [name for name in guessed if not self._is_the_site([name])]
             ranked = sorted(guessed, key=lambda name: (found[name], self._distinct(name)))
             people |= {name: found[name] for name in ranked[-1:]}
@@ -85,28 +85,28 @@ class Screening:
                 raise InputError(f"{listed(sorted(both))} is in both keep-columns and {other}")
         return kept.union(self.stack.columns_in(self.settings.data.categorical_columns))
 
-    def _evidence(self, name: str) -> Evidence:
+    def _clue(self, name: str) -> Clue:
         census, title = self.stack.census(name), self._title(name)
         if census.is_numeric:
             values = self.stack.values(name)
             filled = values[~np.isnan(values)]
             if len(filled) == census.filled:
                 if not len(filled) or (filled != filled.round()).any():
-                    return Evidence.NONE
+                    return Clue.NONE
                 self._whole += [name] if np.abs(filled).max() < _LARGEST_EXACT else []
-                return evidence_in_numbers(values, title, self.outcomes)
+                return clue_in_numbers(values, title, self.outcomes)
         has_one_unit = 2 * census.units[census.unit] > census.filled
         if census.is_numeric or census.has_dates or has_one_unit:
-            return evidence_in_title(title, self._distinct(name))
+            return clue_in_title(title, self._distinct(name))
         if not may_be_people(self.stack.categories(name), title):
-            return Evidence.NONE
-        return evidence_in_texts(keys_of(self.stack, [name]), title, self.outcomes)
+            return Clue.NONE
+        return clue_in_texts(keys_of(self.stack, [name]), title, self.outcomes)
 
-    def _grouping(self, people: dict[str, Evidence]) -> list[str]:
+    def _grouping(self, people: dict[str, Clue]) -> list[str]:
         """Of the surest columns the one that joins most rows, or all the parts of a name."""
-        surest = max(people.values(), default=Evidence.NONE)
+        surest = max(people.values(), default=Clue.NONE)
         names = [name for name, evidence in people.items() if evidence == surest]
-        if surest != Evidence.PART_OF_A_NAME:
+        if surest != Clue.PART_OF_A_NAME:
             names = sorted(names, key=self._group_count)[:1]
         if self._group_count(*names) == len(self.stack) or self._is_the_site(names):
             return []
