@@ -10,7 +10,7 @@ from floa_app.settings.fields import Scalar, Trait
 from floa_app.settings.given import Given
 from floa_app.settings.specs import DataSpec, DefenceSpec, RunSpec, ThreatSpec, TrainingSpec
 
-FOLLOWING_THE_DATA = ("attack", "strategy", "fraction-train")
+FOLLOWING_THE_DATA = ("attack", "strategy", "fraction-train", "weighting")
 """Settings whose default depends on the data. Their fields have a benchmark's."""
 _MAY_BE_EMPTY = (*FOLLOWING_THE_DATA, "alpha")  # since `flwr run` sends a value for every one
 
@@ -111,7 +111,7 @@ def validate(values: Mapping[str, Any], deployed: bool = False) -> Settings:
     if not any(key.startswith("attack") for key in given):
         defaults["attack"] = "none"
     if settings.data.has_sites or deployed:
-        defaults["fraction-train"] = 1
+        defaults |= {"fraction-train": 1, "weighting": "rows"}
     unset = {key: value for key, value in defaults.items() if key not in settings.given}
     return replace(settings.changed(**unset), given=settings.given)
 

@@ -253,6 +253,9 @@ class DefenceSpec(Spec):
     observe: bool = setting(
         False, "Log the strategy's scores, but average all updates.", _MAY_CHANGE
     )
+    weighting: Annotated[Literal["equal", "rows"], AS_WORD] = setting(
+        "equal", "What a trusted update counts for: `equal`, or its device's `rows` on own sites."
+    )
     quorum: Int = setting(
         1, "A round with fewer admitted updates leaves the model as it is.", _MAY_CHANGE, ge=1
     )
