@@ -70,8 +70,11 @@ class Attack:
     """Override any of the methods. Options are the constructor's arguments."""
 
     colludes: ClassVar[bool] = False
+    ignores_update: ClassVar[bool] = False
+    """Whether `corrupt` uses only the update's shape, so that the device need not train."""
 
     def __init_subclass__(cls) -> None:
+        cls.ignores_update = vars(cls).get("ignores_update", False)  # a subclass may use it
         cls.colludes = cls.collude is not Attack.collude
 
     def check(self, context: Context) -> None:

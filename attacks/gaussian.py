@@ -17,6 +17,8 @@ class Gaussian(Attack):
 
     std: float = 1.0
 
+    ignores_update = True
+
     def __post_init__(self) -> None:
         require(self.std > 0, "std must be above 0")
 

@@ -47,6 +47,11 @@ class Threat:
         draw = derive_seed(self.seed, self.stream, "strikes", round_, device) / 2**63
         return draw < self.chances[device]
 
+    def makes_training_moot(self, round_: int, device: int) -> bool:
+        """Whether nothing that the device learns, now or later, can show in what it sends."""
+        always = round_ >= self.start and self.every == 1 and self.chances.get(device) == 1
+        return always and self.attack.ignores_update
+
 
 @dataclass(frozen=True)
 class Threats:

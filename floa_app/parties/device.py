@@ -60,14 +60,22 @@ class Devices:
         """Each device's reply. In a simulation, one that crashes costs only its own update."""
         model = model.to(self.learner.network.initial.weights.device)
         now = _Round(round_, model, self.protocol.encoder(round_, model))
-        devices = [self._device(k, now) for k in ids]
-        replies: dict[int, Reply] = {}
+        idle = [k for k in ids if self._need_not_train(round_, k)]
+        devices = [self._device(k, now) for k in ids if k not in idle]
+        untrained = Trained(model.weights, model.buffers)
+        replies = {k: self._upload(self._device(k, now), untrained, now) for k in idle}
         for group in self.learner.groups([device.job for device in devices]):
             if self.learner.budget:
                 replies |= {devices[i].id: self._train_noisily(devices[i], now) for i in group}
             else:
                 replies |= self._train_group([devices[i] for i in group], now)
-        return replies
+        return {k: replies[k] for k in ids} if idle else replies
+
+    def _need_not_train(self, round_: int, device: int) -> bool:
+        """Only where each device trains by itself, so that the others round as they did."""
+        threats = self.attackers.threats.all
+        moot = any(threat.makes_training_moot(round_, device) for threat in threats)
+        return moot and self.learner.in_threads
 
     def _train_noisily(self, device: _Device, now: _Round) -> Reply:
         learner, secrecy = self.learner, self.secrecy
