@@ -8,6 +8,7 @@ from strategies.findings import Finding
 from strategies.protocol.global_model import GlobalModel
 from strategies.protocol.updates import Admitted
 from strategies.rules import Verdict
+from strategies.rules.sizes import Sizes
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,8 @@ class RoundResult:
     changes: Mapping[str, float] = field(default_factory=dict)
     """What the auditor did to the step."""
     epsilon: float | None = None
+    sizes: Sizes | None = None
+    """Of the admitted devices, if weights follow them."""
 
     @classmethod
     def before_audit(cls, model: GlobalModel, updates: Admitted, observed: bool) -> "RoundResult":
@@ -78,6 +81,23 @@ class RoundResult:
         """One for each selected device, sorted by id."""
         return list(self.by_device.values())
 
+    @property
+    def rows(self) -> list[int] | None:
+        """The admitted devices' numbers of rows, sorted by id, if weights follow them."""
+        return [own for _, own in sorted(self.sizes.rows.items())] if self.sizes else None
+
+    def dues(self) -> dict[int, float]:
+        """The weight that plain averaging would give each selected device.
+
+        That is an even share, or one that follows its rows. A reply that was not admitted is
+        measured against an even share.
+        """
+        dues = dict.fromkeys(self.by_device, 1 / max(1, self.admitted))
+        if self.sizes:
+            devices = list(self.sizes.rows)
+            dues |= zip(devices, self.sizes.dues(devices).tolist(), strict=True)
+        return dues
+
     def record(self, devices: Sequence[int], verdict: Verdict) -> None:
         """Note the verdict on these devices' updates."""
         numbers = verdict.weights.tolist(), verdict.scores.tolist(), verdict.scales.tolist()
@@ -95,10 +115,11 @@ class RoundResult:
         """Give this reason to the devices that have neither a score nor a reason."""
         self.remark([record.device for record in self.records if record.score is None], reason)
 
-    def weigh_equally(self, devices: Sequence[int]) -> None:
+    def weigh_by_dues(self, devices: Sequence[int]) -> None:
         """Note that these devices' updates were averaged, whatever their scores."""
+        dues = self.dues()
         for device in devices:
-            self.by_device[device] = replace(self.by_device[device], weight=1 / len(devices))
+            self.by_device[device] = replace(self.by_device[device], weight=dues[device])
 
     def skip(self, cause: str) -> None:
         """Note why the model stays as it is."""

@@ -101,6 +101,7 @@ def experiment_for(
         build_optimizer(training),
         defence.quorum,
         defence.observe,
+        by_rows=defence.weighting == "rows",
     )
     experiment = Experiment(
         settings.run.seed,

@@ -1,6 +1,7 @@
 """Everything that a run is made of, and the parties that it makes. Needs only PyTorch and NumPy."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -43,6 +44,7 @@ class ServerPlan:
     optimizer: ServerStep = field(default_factory=Unchanged)
     quorum: int = 1
     observe: bool = False
+    by_rows: bool = False
 
 
 @dataclass(frozen=True)
@@ -109,6 +111,20 @@ class Experiment:
             return dict(enumerate(self.data.sites.devices))
         return {k: f"device-{k}" for k in range(len(self.split.devices))}
 
+    def rows(self) -> dict[int, int]:
+        """What a simulated server is told of each device's number of rows, by its id."""
+        return self.told({k: max(1, len(own)) for k, own in enumerate(self.split.devices)})
+
+    def told(self, rows: Mapping[int, int]) -> dict[int, int]:
+        """These counts as the weights use them: under differential privacy, powers of √2.
+
+        Exact ones would show in the weights whether one example is there. Rounded, they are as
+        coarse as the sampling rate that a device's noise shows anyway.
+        """
+        if self.learner.budget is None:
+            return dict(rows)
+        return {k: round(2 ** (round(2 * math.log2(own)) / 2)) for k, own in rows.items()}
+
     @property
     def initial_model(self) -> GlobalModel:
         """The global model before the first round."""
@@ -134,8 +150,9 @@ class Experiment:
         plan, trainer, count = self.server, self.learner.trainer, len(self.split.devices)
         decay = trainer.forgets * round_size(count, plan.fraction_train) / count
         drift = [DriftCorrection(count, decay)] if trainer.corrects_drift else []
+        rows = partial(dict, self.rows()) if plan.by_rows else None
         return Server(
-            Judge(self.make_rule(), self.seed, plan.observe, self.protocol),
+            Judge(self.make_rule(), self.seed, plan.observe, self.protocol, rows),
             plan.fraction_train,
             quorum=plan.quorum,
             learning_rate=plan.learning_rate,

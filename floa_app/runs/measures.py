@@ -18,7 +18,7 @@ from strategies.results import RoundResult
 
 Line = dict[str, Any]
 
-_SLIGHT = 0.1  # of an even share
+_SLIGHT = 0.1  # of a device's due
 
 
 def audit_lines(
@@ -70,8 +70,8 @@ def round_line(round_: int, result: RoundResult, audit: Sequence[Line], seconds:
         for name, attacks in (("attackers", True), ("honest", False)):
             scores = [own["score"] for own in audit if own["attacker"] == attacks]
             line |= {name: len(scores), f"{name}-refused": sum(not score for score in scores)}
-        slight = _SLIGHT / max(1, result.admitted)
-        line["honest-sidelined"] = sum(o["weight"] < slight for o in audit if not o["attacker"])
+        dues, honest = result.dues(), [own for own in audit if not own["attacker"]]
+        line["honest-sidelined"] = sum(o["weight"] < _SLIGHT * dues[o["device"]] for o in honest)
     return line
 
 

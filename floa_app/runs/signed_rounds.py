@@ -9,7 +9,7 @@ import torch
 from floa_app.runs.folder import Line
 from floa_app.runs.panels import Panels
 from floa_app.support.errors import RunError
-from strategies.audit.messages import read_verdict
+from strategies.audit.messages import read_sizes, read_verdict
 from strategies.audit.panel import merge
 from strategies.audit.signing import check_signature
 from strategies.rules import Verdict
@@ -69,12 +69,17 @@ def _check_weights(judged: Sequence[Line], verdicts: Sequence[Line]) -> Verdict:
     devices = [line["device"] for line in judged]
     if any(verdict["devices"] != devices for verdict in verdicts):
         raise ValueError("the auditors judged other devices")
-    merged = merge([read_verdict(verdict, len(devices)) for verdict in verdicts]).verdict
+    if any(verdict.get("rows") != verdicts[0].get("rows") for verdict in verdicts):
+        raise ValueError("the auditors were told different numbers of rows")
+    sizes = read_sizes(verdicts[0].get("rows"), devices)
+    answers = [read_verdict(verdict, len(devices)) for verdict in verdicts]
+    merged = merge(answers, by_size=sizes is not None).verdict
+    dues = sizes.dues(devices) if sizes else torch.full((len(devices),), 1 / len(devices))
     findings: Sequence[object] = [*merged.findings] or [None] * len(judged)
-    for line, score, scale, weight, finding in zip(
-        judged, merged.scores, merged.scales, merged.weights, findings, strict=True
+    for line, score, scale, weight, due, finding in zip(
+        judged, merged.scores, merged.scales, merged.weights, dues, findings, strict=True
     ):
-        weight = torch.tensor(1 / len(judged)) if line.get("observed") else weight
+        weight = due if line.get("observed") else weight
         found = torch.tensor([line["score"], line["scale"], line["weight"]], dtype=torch.float64)
         same = torch.allclose(found, torch.stack([score, scale, weight]), rtol=1e-6, atol=0)
         # A log of format version 1 may lack the findings that its auditors signed.

@@ -1,6 +1,6 @@
 """How the server gets a verdict: from its own copy of the rule, or from the auditors."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from strategies.audit.divergence import DIVERGED
@@ -13,6 +13,7 @@ from strategies.rules import CannotAggregateError, Context, Rule
 from strategies.rules.base import decide
 from strategies.rules.composition import options_of
 from strategies.rules.fedavg import FedAvg
+from strategies.rules.sizes import Sizes
 from strategies.seeding import generator
 
 ROUNDS_WITHOUT_AUDITOR = 3
@@ -31,6 +32,8 @@ class Judge:
         seed: Of all the server's draws. In deployment it is a secret.
         observe: Log the rule's verdicts, but average every admitted update.
         protocol: How updates travel, and how auditors are asked.
+        rows: Gives each device's number of rows, by id, if weights follow them. It is asked in
+            every round, since an operator may admit a device or change a count.
         unaudited_rounds: How many rounds in a row have had no valid verdict.
     """
 
@@ -38,6 +41,7 @@ class Judge:
     seed: int = 0
     observe: bool = False
     protocol: RoundProtocol = field(default_factory=Clear)
+    rows: Callable[[], Mapping[int, int]] | None = None
     unaudited_rounds: int = field(default=0, init=False)
 
     @property
@@ -54,6 +58,10 @@ class Judge:
         self, round_: int, updates: Admitted, ask: AskAuditors, result: RoundResult
     ) -> Answer:
         """The verdict on a round's updates. It notes in `result` how devices and auditors fared."""
+        if self.rows:
+            known = self.rows()
+            rows = {device: known[device] for device in updates.devices}
+            result.sizes = Sizes(rows, self.protocol.largest_share)
         try:
             self.check_count(len(updates))
             if self.has_auditor:
@@ -70,13 +78,13 @@ class Judge:
                 raise
             result.explain_unjudged(printable(obstacle))
         if self.observe:
-            result.weigh_equally(updates.devices)
+            result.weigh_by_dues(updates.devices)
             return self._own(FedAvg(), round_, updates, result)
         return answer
 
     def _own(self, rule: Rule, round_: int, updates: Admitted, result: RoundResult) -> Answer:
         model, draws = result.model, generator(self.seed, "rule", round_)
-        context = Context(updates.devices, round_, model.weights, model.layout, draws)
+        context = Context(updates.devices, round_, model.weights, model.layout, draws, sizes=result.sizes)
         verdict, step = decide(rule, updates, context)
         return Answer(verdict, [True] * len(updates), step)
 

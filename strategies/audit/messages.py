@@ -26,6 +26,7 @@ from strategies.protocol.packets import (
 )
 from strategies.rules import Verdict
 from strategies.rules.base import CHANGES
+from strategies.rules.sizes import HALF, MOST_ROWS, Sizes
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,8 @@ class AuditRequest:
         model: The global model that the updates start from.
         uploads: By device, the bytes that the server admitted.
         nonce: The verdict must repeat it, so that no old one passes.
+        rows: Each device's number of rows, in the order of their ids, if weights follow them. The
+            verdict must repeat these too, so that its signature covers them.
     """
 
     round: int
@@ -64,6 +67,7 @@ class AuditRequest:
     model: GlobalModel
     uploads: Mapping[int, Reply]
     nonce: str = field(default_factory=lambda: secrets.token_hex(16))
+    rows: Sequence[int] | None = None
 
     def pack(self) -> Packet:
         """The request as one packet, which shares its tensors."""
@@ -74,6 +78,7 @@ class AuditRequest:
             "committed": self.round - 1,
             "rule": self.rule,
             "nonce": self.nonce,
+            **self._sizing(),
         }
         return Packet(
             {**header, **model.header, **uploads.header},
@@ -87,7 +92,8 @@ class AuditRequest:
         packet.check_version()
         header = packet.header
         model = GlobalModel.unpack(packet)
-        return cls(header["round"], header["rule"], model, unbundle(packet), header["nonce"])
+        asked = header["round"], header["rule"], model, unbundle(packet)
+        return cls(*asked, header["nonce"], header.get("rows"))
 
     def pack_answer(self, answer: Answer, options: str) -> Packet:
         """The reply to this request. `options` are those that the auditor's rule ran with."""
@@ -128,7 +134,24 @@ class AuditRequest:
         return replace(answer, step=step.float(), buffers=buffers)
 
     def _identity(self) -> dict[str, object]:
-        return {"round": self.round, "nonce": self.nonce, "devices": sorted(self.uploads)}
+        devices = sorted(self.uploads)
+        return {"round": self.round, "nonce": self.nonce, "devices": devices, **self._sizing()}
+
+    def _sizing(self) -> dict[str, object]:
+        return {} if self.rows is None else {"rows": list(self.rows)}
+
+
+def read_sizes(rows: object, devices: Sequence[int], most: float = HALF) -> Sizes | None:
+    """The sizes that a header's `rows` state, if any. Raises `RefusedError` if malformed."""
+    if rows is None:
+        return None
+    if not (
+        isinstance(rows, list)
+        and len(rows) == len(devices)
+        and all(type(own) is int and 1 <= own <= MOST_ROWS for own in rows)
+    ):
+        raise RefusedError(f"rows must give each device a whole number from 1 to {MOST_ROWS:,}")
+    return Sizes(dict(zip(devices, rows, strict=True)), most)
 
 
 def read_verdict(header: Mapping[str, Any], count: int) -> Answer:

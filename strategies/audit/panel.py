@@ -12,6 +12,7 @@ from strategies.audit.messages import Answer
 from strategies.findings import Finding
 from strategies.rules import Verdict
 from strategies.rules.numerics.arithmetic import ratio
+from strategies.rules.sizes import capped
 
 _FAR = 3  # times the distance from the median within which most auditors are
 
@@ -21,11 +22,11 @@ def pull(verdict: Verdict) -> Tensor:
     return verdict.weights * verdict.scales
 
 
-def merge(answers: Sequence[Answer]) -> Answer:
+def merge(answers: Sequence[Answer], by_size: bool = False) -> Answer:
     """Each update's median pull, or less if an auditor is far from the others.
 
     Of an even number the lower middle one counts, since a mean would let one of two auditors
-    make it as large as it likes.
+    make it as large as it likes. If weights are `by_size`, their medians are held to its cap.
     """
     if len(answers) == 1:
         return answers[0]
@@ -34,6 +35,7 @@ def merge(answers: Sequence[Answer]) -> Answer:
     # A liar makes the median the most generous honest value for the updates that it favours.
     pulls = _median(list(map(pull, verdicts))).minimum(_median(list(map(pull, near))))
     scores = torch.where(pulls > 0, _median([verdict.weights for verdict in near]), 0.0)
+    scores = capped(scores) if by_size else scores
     reasons = [
         next((verdict.reasons[k] for verdict in verdicts if verdict.reasons[k]), "")
         if score == 0

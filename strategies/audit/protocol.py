@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from strategies.audit.auditor import Auditor
-from strategies.audit.messages import Answer, AuditRequest
+from strategies.audit.messages import Answer, AuditRequest, read_sizes
 from strategies.audit.panel import merge, pull
 from strategies.protocol.admission import admit_all
 from strategies.protocol.buffers import Buffers, plausible_buffers
@@ -23,6 +23,7 @@ from strategies.results import RoundResult
 from strategies.rules import Rule
 from strategies.rules.base import decide
 from strategies.rules.composition import options_of
+from strategies.rules.sizes import HALF
 
 Replies = Iterable[tuple[int, Reply]]
 AskAuditors = Callable[[Packet], Mapping[str, Reply]]
@@ -42,6 +43,11 @@ class RoundProtocol(ABC):
 
     reply_models = 1
     """How many times as large as the model an auditor's reply may be."""
+
+    @property
+    def largest_share(self) -> float:
+        """The most weight for one of three or more trusted updates, where weights follow size."""
+        return HALF
 
     def check_rule(self, rule: Rule) -> None:  # noqa: B027
         """Raise `ValueError` if the rule cannot judge such updates."""
@@ -104,7 +110,7 @@ class Clear(RoundProtocol):
     def consult(
         self, rule: Rule, round_: int, updates: Admitted, ask: AskAuditors, result: RoundResult
     ) -> Answer:
-        request = AuditRequest(round_, rule.name, result.model, updates.packets)
+        request = AuditRequest(round_, rule.name, result.model, updates.packets, rows=result.rows)
         read = partial(request.read_answer, with_step=rule.needs.returns_step)
         answers = valid_replies(ask, request.pack(), read, result)
         result.verdicts = {name: answer.header for name, answer in answers.items()}
@@ -112,7 +118,7 @@ class Clear(RoundProtocol):
             given = (pull(answer.verdict).tolist() for answer in answers.values())
             pulls = [[None] * len(updates) if failed else next(given) for failed in failures]
             result.pulls = dict(zip(updates.devices, zip(*pulls, strict=True), strict=True))
-        return merge(list(answers.values()))
+        return merge(list(answers.values()), by_size=result.sizes is not None)
 
     def answer(self, auditor: Auditor, packet: Packet) -> Packet:
         """Algorithm 1, lines 11 to 15."""
@@ -123,7 +129,8 @@ class Clear(RoundProtocol):
         updates = admit_all(request.uploads.items(), model, torch.inf, auditor.spool)
         if updates.refused:
             raise RefusedError(f"the request holds updates that fail admission: {updates.refused}")
-        verdict, step = decide(rule, updates, replace(context, devices=updates.devices))
+        sizes = read_sizes(request.rows, updates.devices)
+        verdict, step = decide(rule, updates, replace(context, devices=updates.devices, sizes=sizes))
         if step is not None and not rule.needs.returns_step:
             raise RefusedError(f"{rule.name} returns a step, so it must implement aggregate")
         own = root.buffers() if model.buffers else {}

@@ -14,10 +14,11 @@ from torch import Tensor
 
 from strategies.audit.auditor import Auditor
 from strategies.audit.divergence import require_finite
-from strategies.audit.messages import Answer
+from strategies.audit.messages import Answer, read_sizes
 from strategies.findings import UNSEEN
 from strategies.private.contributors import (
     MOST_DEVICES,
+    largest_part,
     require_contributors,
     whole_weights,
 )
@@ -65,6 +66,8 @@ def answer_privately(auditor: Auditor, packet: Packet, keys: Keyring, fewest: in
         raise RefusedError("the shares were measured along other directions than it asked for")
 
     devices, shares = _read_shares(packet, len(whole))
+    fewest = max(fewest, header["fewest"])
+    context = replace(context, sizes=read_sizes(request.rows, devices, float(largest_part(fewest))))
     occasion = Occasion(header["run"], request.round, request.model)
     secrets, refused = _open(occasion, devices, shares["seals"], keys)
     shape, sketch = (len(secrets), model.layout.size), bytes.fromhex(header["sketch"])
@@ -78,7 +81,6 @@ def answer_privately(auditor: Auditor, packet: Packet, keys: Keyring, fewest: in
             refused[row] = f"its share is {fault}"
             del secrets[row]
 
-    fewest = max(fewest, header["fewest"])
     measured, memory = measured[fits], deepcopy(rule.state_dict())
     while True:
         used = list(secrets.values())

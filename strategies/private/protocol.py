@@ -16,6 +16,7 @@ from strategies.private.contributors import (
     FEWEST,
     MOST_DEVICES,
     are_whole_weights,
+    largest_part,
     require_contributors,
     require_fewest,
 )
@@ -62,6 +63,10 @@ class Private(RoundProtocol):
 
     def __post_init__(self) -> None:
         require_fewest(self.fewest)
+
+    @property
+    def largest_share(self) -> float:
+        return float(largest_part(self.fewest))
 
     def check_rule(self, rule: Rule) -> None:
         if not rule.needs.runs_privately:
@@ -118,7 +123,8 @@ class Private(RoundProtocol):
         def read(row: int, columns: slice) -> np.ndarray:
             return updates.row(row)[columns].numpy().view(np.uint32)
 
-        size, request = result.model.layout.size, AuditRequest(round_, rule.name, result.model, {})
+        size = result.model.layout.size
+        request = AuditRequest(round_, rule.name, result.model, {}, rows=result.rows)
         common = request.pack()
         first = common.with_header({"private": "directions"})
         (directions,) = valid_replies(ask, first, partial(_read_directions, size), result).values()

@@ -12,6 +12,7 @@ from strategies.findings import FINDINGS, Finding
 from strategies.rules.layout import Layout
 from strategies.rules.limits import Options, Whole
 from strategies.rules.numerics.arithmetic import median, ratio, weighted_sum
+from strategies.rules.sizes import Sizes
 from strategies.rules.updates import CannotAggregateError, Matrix, Updates
 
 
@@ -95,6 +96,7 @@ class Context:
         layout: Where each layer lies in the weights, and in an update.
         generator: For the rule's random draws, so that a seed repeats a run.
         root: The root data, for a rule that runs at the auditor.
+        sizes: The devices' numbers of rows, if their weights are to follow them.
     """
 
     devices: Sequence[int] = ()
@@ -103,10 +105,29 @@ class Context:
     layout: Layout | None = None
     generator: torch.Generator = field(default_factory=lambda: torch.Generator().manual_seed(0))
     root: RootData | None = None
+    sizes: Sizes | None = None
 
     def device_ids(self, updates: Sized) -> Sequence[int]:
         """The id of each row, which is its position if no ids were given."""
         return self.devices or range(len(updates))
+
+    def sized(self, verdict: "Verdict") -> "Verdict":
+        """The verdict with weights that also follow `sizes`, if there are any.
+
+        A rule that implements `judge` need not call this; one that forms its own step may.
+
+        >>> context = Context(sizes=Sizes({0: 300, 1: 100, 2: 9400}))
+        >>> context.sized(Verdict.of(torch.tensor([1, 1, 0]))).weights
+        tensor([0.7500, 0.2500, 0.0000], dtype=torch.float64)
+        """
+        if self.sizes is None or not verdict.scores.any():
+            return verdict
+        scores, scales = (own.double().clone() for own in (verdict.scores, verdict.scales))
+        kept, devices = scores.nonzero()[:, 0].tolist(), self.device_ids(scores)
+        weights, factors = self.sizes.weigh([devices[k] for k in kept], scores[kept].cpu())
+        scores[kept] = weights.to(scores)
+        scales[kept] *= factors.to(scales)
+        return replace(verdict, scores=scores, scales=scales)
 
     def sample(self, size: int, count: int) -> Tensor:
         """Up to `count` different indices below `size`, at random and sorted."""
@@ -234,6 +255,8 @@ class Needs:
     """Whether `weigh` can do with `Masked` updates: lengths, and products with `directions`."""
     allows_for_noise: bool = False
     """Whether it expects the noise of differential privacy in honest updates."""
+    scores_are_final: bool = False
+    """Whether its scores are not to be multiplied by sizes: it has used them, or cannot."""
     knows_attackers: bool = False
     """True of the oracle alone, whose choice no majority of devices overrules."""
 
@@ -296,7 +319,7 @@ class Rule(Options):
             verdict, step = self.judge(updates, context), None
         else:
             verdict, step = self.weigh(Matrix(updates), context)
-        verdict.check(len(updates))
+        verdict, step = _completed(self, (verdict, step), len(updates), context)
         return Outcome(verdict.combine(updates) if step is None else step, verdict)
 
     def directions(self, context: Context) -> Tensor:
@@ -324,13 +347,21 @@ def decide(rule: Rule, updates: Updates, context: Context) -> Decision:
     """Run a rule of any form. This is the one way in which the server and the auditor do so."""
     rule.check_count(len(updates))
     if not (needs := rule.needs).tensor:
-        verdict, step = rule.weigh(updates, context)
+        decision = rule.weigh(updates, context)
     elif needs.root and not needs.returns_step:  # the server sums the updates that it holds
-        verdict, step = rule.judge(updates.matrix(), context), None
+        decision = rule.judge(updates.matrix(), context), None
     else:
         outcome = rule(updates.matrix(), context)
-        verdict, step = outcome.verdict, outcome.step
-    verdict.check(len(updates))
+        decision = outcome.verdict, outcome.step
+    return _completed(rule, decision, len(updates), context)
+
+
+def _completed(rule: Rule, decision: Decision, count: int, context: Context) -> Decision:
+    """Check the verdict. If the step is still to be formed from it, let it follow the sizes."""
+    verdict, step = decision
+    verdict.check(count)
+    if step is None and not rule.needs.scores_are_final:
+        verdict = context.sized(verdict)
     return verdict, step
 
 

@@ -21,7 +21,7 @@ class Around(Rule):
     """A rule that wraps another. It needs what the rule inside does, and has its memory."""
 
     def __init__(self, rule: Rule) -> None:
-        self.inner, self.declared = rule, replace(rule.needs, tensor=False)
+        self.inner, self.declared = rule, replace(rule.needs, tensor=False, scores_are_final=True)
         self.needs_root, self.trainer = rule.needs_root, rule.trainer
         self.tracks_devices = rule.tracks_devices
 
@@ -83,7 +83,7 @@ class Composed(Around):
     """A step, then a rule. The rule judges the mixtures, and its verdict is traced back to devices.
 
     Its reasons and findings stay only where the step rescales each update alone, since a mixture
-    says too little about any one of its devices.
+    says too little about any one of its devices. For the same reason only then do sizes count.
     """
 
     def __init__(self, step: Step, rule: Rule) -> None:
@@ -105,6 +105,8 @@ class Composed(Around):
     def weigh(self, updates: Updates, context: Context) -> Decision:
         mixing = self.step.mixing(matrix := updates.matrix(), context)
         mixed = Matrix(torch.stack([weighted_sum(row, matrix) for row in mixing]))
+        if self.step.mixes or not self.step.keeps_devices:
+            context = replace(context, sizes=None)
         inner, step = decide(
             self.inner, mixed, context if self.step.keeps_devices else replace(context, devices=())
         )

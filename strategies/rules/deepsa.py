@@ -65,7 +65,8 @@ class DeepSA(Remembering):
             if not bad:
                 self.memory[key] = torch.cat([upload[None], history[: DEPTH - 1]])
         verdict = Verdict.of(~faulty.to(updates.device), refusal="the detector finds it faulty")
+        share_kept, verdict = float(verdict.scores.mean()), context.sized(verdict)
         step = verdict.combine(updates)
         if not self.renormalise:  # line 6 as printed, under which the model shrinks
-            step = float(verdict.scores.mean()) * (weights + step) - weights
+            step = share_kept * (weights + step) - weights
         return Outcome(step, verdict)

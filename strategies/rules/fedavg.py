@@ -9,9 +9,9 @@ from strategies.rules.base import Context, Decision, Needs, Rule, Verdict
 from strategies.rules.updates import Masked, Updates
 
 
-def mean_of(updates: Updates, verdict: Verdict) -> Decision:
-    """The verdict with its weighted mean, which for masked updates only the server can form."""
-    if isinstance(updates, Masked):
+def mean_of(updates: Updates, verdict: Verdict, context: Context) -> Decision:
+    """The verdict with its weighted mean, unless the updates are masked or sizes have a say."""
+    if isinstance(updates, Masked) or context.sizes:
         return verdict, None
     return verdict, torch.cat([verdict.combine(block) for _, block in updates.blocks()])
 
@@ -19,13 +19,13 @@ def mean_of(updates: Updates, verdict: Verdict) -> Decision:
 class FedAvg(Rule):
     """The mean of the updates, with no defence.
 
-    Every device counts the same, since nobody can check the example count that it reports.
+    Devices count the same, or by `Context.sizes`; never by an example count in their replies.
     """
 
     declared = Needs(reads_in_parts=True, runs_privately=True)
 
     def weigh(self, updates: Updates, context: Context) -> Decision:
-        return mean_of(updates, Verdict.of(torch.ones(len(updates))))
+        return mean_of(updates, Verdict.of(torch.ones(len(updates))), context)
 
 
 @dataclass
@@ -42,4 +42,5 @@ class Oracle(Rule):
 
     def weigh(self, updates: Updates, context: Context) -> Decision:
         honest = [not self.misbehaves(context.round, k) for k in context.device_ids(updates)]
-        return mean_of(updates, Verdict.of(torch.tensor(honest), refusal="known to misbehave"))
+        verdict = Verdict.of(torch.tensor(honest), refusal="known to misbehave")
+        return mean_of(updates, verdict, context)

@@ -33,7 +33,7 @@ class ClippedFineTuning(Rule):
     needs_root = True
 
     def aggregate(self, updates: Tensor, context: Context) -> Outcome:
-        verdict = NormClipping().judge(updates, context)
+        verdict = context.sized(NormClipping().judge(updates, context))
         step = verdict.combine(updates)
         if context.round % self.every == 0:
             for number in range(self.steps):

@@ -28,6 +28,7 @@ class FLAME(Rule):
         lengths = norms(updates)
         bound = median(lengths)  # of all updates, the refused ones too
         verdict = Verdict.of(kept, clipping_factors(lengths, bound), "outside the majority cluster")
+        verdict = context.sized(verdict)
         noise = torch.randn(updates.shape[1], generator=context.generator).to(updates)
         return Outcome(verdict.combine(updates) + float(self.noise * bound) * noise, verdict)
 

@@ -45,7 +45,8 @@ class FLDetector(Remembering):
         for device, update in zip(devices, updates, strict=True):
             self.memory[f"last/{device}"] = torch.stack([weights, update])
         self.memory["weights"] = torch.cat([past[-self.window :], weights[None]])
-        self.memory["steps"] = torch.cat([steps[-self.window :], verdict.combine(updates)[None]])
+        step = context.sized(verdict).combine(updates)
+        self.memory["steps"] = torch.cat([steps[-self.window :], step[None]])
         return verdict
 
     def _suspicion(self, device: int, score: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from strategies.rules.base import Context, Rule, Verdict
+from strategies.rules.base import Context, Needs, Rule, Verdict
 from strategies.rules.limits import Iterations
 from strategies.rules.numerics.geometry import squared_distances
 
@@ -22,6 +22,8 @@ class GeometricMedian(Rule):
     """
 
     iterations: Iterations = 200
+
+    declared = Needs(scores_are_final=True)  # other weights would give no median
 
     def judge(self, updates: Tensor, context: Context) -> Verdict:
         # The iterate is a weighted mean, so its distances follow from those between the updates.

@@ -1,11 +1,11 @@
 """SmartFL (Xiao et al., arXiv 2211.05554)."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from strategies.rules.base import Context, Rule, Verdict
+from strategies.rules.base import Context, Needs, Rule, Verdict
 from strategies.rules.limits import Iterations, Positive
 from strategies.rules.numerics.fitting import Adam, loss_slopes
 
@@ -23,16 +23,21 @@ class SmartFL(Rule):
     rate: Positive = 0.01
 
     needs_root = True
+    declared = Needs(scores_are_final=True)
 
     def judge(self, updates: Tensor, context: Context) -> Verdict:
         root, start = context.require_root(), context.require_weights()
         weights = torch.full((len(updates),), 1 / len(updates), dtype=torch.float64)
+        if sizes := context.sizes:  # the fit starts from them, and afterwards only their cap holds
+            weights = sizes.dues(context.device_ids(updates))
+            context = replace(context, sizes=replace(sizes, rows=dict.fromkeys(sizes.rows, 1)))
         adam = Adam(self.rate)
         for _ in range(self.steps):
             weights = onto_simplex(
                 weights - adam.step(loss_slopes(root.loss, start, updates, weights))
             )
-        return Verdict.of(weights.to(updates.device), refusal="it does not lower the root loss")
+        refusal = "it does not lower the root loss"
+        return context.sized(Verdict.of(weights.to(updates.device), refusal=refusal))
 
 
 def onto_simplex(point: Tensor) -> Tensor:

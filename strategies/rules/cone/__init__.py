@@ -26,7 +26,7 @@ from strategies.rules.cone.bar import USUAL_BAR, over_the_bar
 from strategies.rules.cone.evidence import Evidence
 from strategies.rules.cone.projection import as_masked, projected_view
 from strategies.rules.cone.view import View
-from strategies.rules.cone.weighing import limited, typical, weigh
+from strategies.rules.cone.weighing import fitted, limited, limited_by_size, prior_of, typical
 from strategies.rules.limits import Count
 from strategies.rules.memory import Remembering
 from strategies.rules.numerics.arithmetic import clipping_factors
@@ -59,7 +59,7 @@ class ConeAudit(Remembering):
     clip: bool = True
 
     needs_root = True
-    declared = Needs(runs_privately=True, allows_for_noise=True)
+    declared = Needs(runs_privately=True, allows_for_noise=True, scores_are_final=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -120,10 +120,16 @@ class ConeAudit(Remembering):
         if self.clip and largest_scales is not None:
             scales = scales.minimum(largest_scales)
         if len(kept := scores.nonzero()[:, 0]):
-            prior, weights = weigh(view, kept, scores, scales, self.fit_steps, context)
-            scores[kept] = (
-                limited(weights, prior, view, kept, len(devices)) if rehearsal else weights
-            )
+            prior = prior_of(view, kept, scores, scales)
+            if sizes := context.sizes:
+                prior, factors = sizes.weigh([devices[k] for k in kept.tolist()], prior)
+                scales[kept] *= factors
+            weights = fitted(view, kept, prior, scales, self.fit_steps, context)
+            if sizes:
+                weights = limited_by_size(weights, prior, view, kept, devices, sizes)
+            elif rehearsal:
+                weights = limited(weights, prior, view, kept, len(devices))
+            scores[kept] = weights
         device = view.updates.device
         return replace(admission, scores=scores.to(device), scales=scales.to(device))
 

@@ -1,5 +1,6 @@
 """How much each admitted update counts. A low weight is no accusation."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -8,6 +9,8 @@ from torch import Tensor
 from strategies.rules.base import Context
 from strategies.rules.cone.view import View
 from strategies.rules.numerics.fitting import Adam, loss_slopes
+from strategies.rules.numerics.shares import within
+from strategies.rules.sizes import Sizes, cap_among
 
 _FIT_RATE = 0.5
 _COVERAGE_POWER = 4
@@ -25,17 +28,20 @@ def typical(far: Tensor, leads: Tensor | None, over_bar: Tensor, coverage: float
     return near**covered * (over_bar + (1 - over_bar) * covered)
 
 
-def weigh(
-    view: View, kept: Tensor, scores: Tensor, scales: Tensor, steps: int, context: Context
-) -> tuple[Tensor, Tensor]:
-    """The weights of the `kept` updates, before the fit and after it."""
-    scales = scales[kept]
+def prior_of(view: View, kept: Tensor, scores: Tensor, scales: Tensor) -> Tensor:
+    """The weights of the `kept` updates before the fit, if all devices count the same."""
     # Wrong labels make long updates, which is the only sign of them in uncovered classes.
-    short = _COVERAGE_POWER * (1 - view.coverage) * scales.clamp(min=1e-30).log()
-    prior = (short - view.copies(kept).log() + scores[kept].log()).softmax(0)
-    fitted = _fit(view.updates[kept.to(view.updates.device)], scales, prior, steps, context)
+    short = _COVERAGE_POWER * (1 - view.coverage) * scales[kept].clamp(min=1e-30).log()
+    return (short - view.copies(kept).log() + scores[kept].log()).softmax(0)
+
+
+def fitted(
+    view: View, kept: Tensor, prior: Tensor, scales: Tensor, steps: int, context: Context
+) -> Tensor:
+    """The weights of the `kept` updates after the fit."""
+    best = _fit(view.updates[kept.to(view.updates.device)], scales[kept], prior, steps, context)
     # A loss that sees only some classes would starve the others.
-    return prior, torch.lerp(prior, fitted, view.coverage**_COVERAGE_POWER)
+    return torch.lerp(prior, best, view.coverage**_COVERAGE_POWER)
 
 
 def limited(weights: Tensor, prior: Tensor, view: View, kept: Tensor, count: int) -> Tensor:
@@ -48,6 +54,21 @@ def limited(weights: Tensor, prior: Tensor, view: View, kept: Tensor, count: int
     return within(weights, least, most)
 
 
+def limited_by_size(
+    weights: Tensor, prior: Tensor, view: View, kept: Tensor, devices: Sequence[int], sizes: Sizes
+) -> Tensor:
+    """As `limited`, with each device's due in place of an even share, and under the sizes' cap.
+
+    A due counts for over an even share only as far as the prior bears it out, so that many rows
+    win no room for an update that is far from typical.
+    """
+    dues = sizes.dues([devices[k] for k in kept.tolist()])
+    fair = dues.minimum(prior.clamp(min=1 / len(kept)))
+    least = _LEAST * view.coverage**_COVERAGE_POWER * fair * len(kept) / len(devices)
+    most = (_MOST * prior.maximum(fair)).clamp(max=cap_among(len(kept), sizes.most))
+    return within(weights, least / view.copies(kept), most)
+
+
 def _fit(updates: Tensor, scales: Tensor, prior: Tensor, steps: int, context: Context) -> Tensor:
     """From `prior`, towards the weights with the least class-balanced loss on the root data."""
     loss, start = partial(context.require_root().loss, balanced=True), context.require_weights()
@@ -57,15 +78,3 @@ def _fit(updates: Tensor, scales: Tensor, prior: Tensor, steps: int, context: Co
         slopes = scales * loss_slopes(loss, start, updates, weights * scales)
         logits = logits - adam.step(weights * (slopes - weights @ slopes))
     return logits.softmax(dim=0)
-
-
-def within(weights: Tensor, least: Tensor, most: Tensor) -> Tensor:
-    """The multiple of `weights` that sums to 1 once each is held between its limits."""
-    weights = weights.clamp(min=1e-30)
-    # The sum is linear between the factors at which some weight meets a limit.
-    factors = torch.cat([least / weights, most / weights]).sort().values
-    sums = (factors[:, None] * weights).clamp(least, most).sum(dim=1)
-    above = int((sums < 1).sum().clamp(1, len(sums) - 1))
-    low, high = sums[above - 1], sums[above]
-    between = ((1 - low) / (high - low)).nan_to_num().clamp(0, 1)
-    return (torch.lerp(factors[above - 1], factors[above], between) * weights).clamp(least, most)
