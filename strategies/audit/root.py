@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from strategies.audit.batching import InBatches
 from strategies.audit.divergence import require_finite
 from strategies.audit.grouping import class_groups, held_out, pretend_devices
 from strategies.audit.subject import Runner, Subject
@@ -132,8 +133,8 @@ class Root(RootTraining, RootExamples):
         return Subject(backend.network, self.model, inputs, targets, backend.num_classes)
 
     def loss(self, weights: Tensor, balanced: bool = False) -> Tensor:
-        backend, subject = self.backend, self.subject.at(weights)
-        outputs, targets = backend.network.predict(subject.model, subject.inputs), subject.targets
+        backend, subject = self.backend, self._differentiable_at(weights)
+        outputs, targets = subject.network.predict(subject.model, subject.inputs), subject.targets
         if not balanced or not backend.num_classes:
             return backend.loss(outputs, targets)
         labels, shares = self._balance
@@ -179,6 +180,14 @@ class Root(RootTraining, RootExamples):
         order = self._rng("loss").permutation(len(self.backend.labels))
         return np.sort(order[:_LARGEST_LOSS_SAMPLE])
 
+    def _differentiable_at(self, weights: Tensor) -> Subject:
+        """The subject at these weights, which takes its examples in batches if they are large."""
+        return replace(self.subject.at(weights), network=self._in_batches)
+
+    @cached_property
+    def _in_batches(self) -> InBatches:
+        return InBatches(self.backend.network, self.model, self.subject.inputs)
+
     @cached_property
     def _balance(self) -> tuple[Tensor, Tensor]:
         """The sample's classes, and each example's share of a class-balanced mean."""
@@ -222,7 +231,7 @@ class Root(RootTraining, RootExamples):
             return {}
         with torch.enable_grad():
             weights = self.model.weights.detach().requires_grad_()
-            outputs = self.subject.at(weights).outputs(self.subject.inputs)
+            outputs = self._differentiable_at(weights).outputs(self.subject.inputs)
             gap = (outputs[:, 1] - outputs[:, 0]) @ (2 * shares * (2 * labels - 1))
             (gradient,) = torch.autograd.grad(gap, weights)
         return {"gradient": gradient / gap.detach().clamp(min=_LEAST_GAP)}
