@@ -76,11 +76,13 @@ class Round:
         self.traffic += [request, reply]
         return {"auditor": self.lie(reply)}
 
-    def play(self, server=3, auditor=3):
+    def play(self, server=3, auditor=3, rows=None):
         keys = SimpleNamespace(run="run", ledger=self.ledger, secret_key=lambda: KEY)
         keys.draw = lambda *purpose: repeatable_seed(0, *purpose)
         self.protocol, self.memory = Private(keys, auditor), MemoryStore()
-        judge = Judge(build(self.rule), protocol=Private(keys, server))
+        judge = Judge(
+            build(self.rule), protocol=Private(keys, server), rows=rows and (lambda: rows)
+        )
         return play_round(Server(judge), self, 1, self.model)
 
     def by_definition(self):
@@ -356,3 +358,19 @@ def test_the_weighted_total_is_exact_on_any_number_of_threads(monkeypatch, threa
     weights = [3, 0, 900, 1, 77]
     found = measuring.weighted_total(lambda k, block: rows[k, block], 140_000, weights)
     assert (found.view(np.uint32) == weights @ rows.astype(np.int64) % 2**32).all()
+
+
+@pytest.mark.parametrize(("server", "auditor"), [(3, 3), (4, 3), (3, 4)])
+def test_a_large_site_has_no_more_than_the_private_limit(server, auditor):
+    round_ = Round()
+    result = round_.play(server, auditor, dict(enumerate([9400, 100, 100, 150, 150])))
+    limit = 1 / (max(server, auditor) - 0.75)
+    weights = torch.tensor([limit, *((1 - limit) * share for share in (0.2, 0.2, 0.3, 0.3))])
+    assert [own.weight for own in result.records] == pytest.approx(weights.tolist())
+    assert error(result.model.weights, weights @ round_.updates) < 0.01
+
+
+def test_a_verdict_on_other_counts_is_refused():
+    round_ = Round()
+    round_.bend = lambda packet: packet.with_header({"rows": [1, 1, 1, 1, 9]})
+    assert "wrong rows" in round_.play(rows=dict.fromkeys(range(5), 1)).skipped

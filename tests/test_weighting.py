@@ -70,7 +70,9 @@ def test_the_cap_shortens_the_step_before_it_lifts_low_scores():
 @settings(max_examples=150, derandomize=True, deadline=None)
 @given(
     st.lists(
-        st.tuples(st.sampled_from([0, 1e-40, 1e-9, 1]) | st.floats(1e-3, 5), st.integers(1, 10**12)),
+        st.tuples(
+            st.sampled_from([0, 1e-40, 1e-9, 1]) | st.floats(1e-3, 5), st.integers(1, 10**12)
+        ),
         min_size=1,
         max_size=8,
     )
@@ -88,16 +90,17 @@ def test_no_count_passes_the_cap_or_outweighs_a_score(devices):
 def test_a_weighted_mean_follows_score_times_rows_once(name):
     values = GOAL + 0.3 * normal(COUNT, len(GOAL))
     values[4] *= -3
-    plain = make(name)(values, context()).verdict
-    expected = plain.scores * torch.tensor(ROWS)
+    plain = make(name)(values, context())
+    expected = plain.verdict.scores * torch.tensor(ROWS)
     called = make(name)(values, replace(context(), sizes=sizes(ROWS)))
     verdict, step = decide(make(name), Matrix(values), replace(context(), sizes=sizes(ROWS)))
     for found in (called.verdict, verdict):
         assert_close(found.weights, expected / expected.sum())
-        assert_close(found.scales, plain.scales)
-    mean = (expected / expected.sum() * plain.scales).float() @ values
+        assert_close(found.scales, plain.verdict.scales)
+    mean = (expected / expected.sum() * plain.verdict.scales).float() @ values
+    noise = plain.step - plain.verdict.combine(values)  # FLAME's, from the same seed
     for found in (called.step, verdict.combine(values) if step is None else step):
-        assert_close(found, mean, 1e-2 if name == "flame" else 1e-5)  # it adds noise
+        assert_close(found, mean + noise)
 
 
 @pytest.mark.parametrize("name", NO_WEIGHTED_MEAN)
@@ -116,9 +119,9 @@ def test_a_fit_starts_from_the_dues(name, options):
     assert_close(found, [0.5, 0.3, 0.15, 0.05], 1e-3)
 
 
-@pytest.mark.parametrize("name", FITTED)
-def test_a_fit_keeps_the_cap(name):
-    values = torch.stack([GOAL, *(0.01 * (GOAL + 0.3 * normal(2, len(GOAL))))])
+@pytest.mark.parametrize(("name", "others"), [("fl-oa-cone", 0.01), ("smartfl", -0.01)])
+def test_a_fit_keeps_the_cap(name, others):
+    values = torch.stack([GOAL, *(others * (GOAL + 0.3 * normal(2, len(GOAL))))])
     known = replace(context(devices=range(3)), sizes=sizes([9400, 9000, 8000]))
     assert build(name)(values, replace(known, sizes=None)).verdict.weights[0] > 0.5
     assert_close(build(name)(values, known).verdict.weights[0], 0.5)
@@ -142,7 +145,9 @@ def test_a_site_is_sidelined_below_a_tenth_of_its_own_due():
     def sidelined(*weights):
         records = {k: DeviceRecord(k, weight, weight, 1) for k, weight in enumerate(weights)}
         result = RoundResult(None, records, admitted=3, sizes=sizes([495, 495, 10]))
-        return round_line(1, result, audit_lines(1, result, lambda *_: False), 0)["honest-sidelined"]
+        return round_line(1, result, audit_lines(1, result, lambda *_: False), 0)[
+            "honest-sidelined"
+        ]
 
     assert (sidelined(0.495, 0.495, 0.01), sidelined(0.04, 0.5, 0.46)) == (0, 1)
 
@@ -152,7 +157,7 @@ def uneven(tmp_path):
     """Three clinics with 200, 70 and 30 patients."""
     frame = patients().assign(Clinic=["a"] * 200 + ["b"] * 70 + ["c"] * 30)
     table = saved(frame, tmp_path / "t.csv")
-    return {"dataset": table, "site-column": "Clinic", "root-size": 30}
+    return {"dataset": str(table), "site-column": "Clinic", "root-size": 30}
 
 
 def rows_of(values):

@@ -84,7 +84,9 @@ class Judge:
 
     def _own(self, rule: Rule, round_: int, updates: Admitted, result: RoundResult) -> Answer:
         model, draws = result.model, generator(self.seed, "rule", round_)
-        context = Context(updates.devices, round_, model.weights, model.layout, draws, sizes=result.sizes)
+        context = Context(
+            updates.devices, round_, model.weights, model.layout, draws, sizes=result.sizes
+        )
         verdict, step = decide(rule, updates, context)
         return Answer(verdict, [True] * len(updates), step)
 

@@ -130,7 +130,9 @@ class Clear(RoundProtocol):
         if updates.refused:
             raise RefusedError(f"the request holds updates that fail admission: {updates.refused}")
         sizes = read_sizes(request.rows, updates.devices)
-        verdict, step = decide(rule, updates, replace(context, devices=updates.devices, sizes=sizes))
+        verdict, step = decide(
+            rule, updates, replace(context, devices=updates.devices, sizes=sizes)
+        )
         if step is not None and not rule.needs.returns_step:
             raise RefusedError(f"{rule.name} returns a step, so it must implement aggregate")
         own = root.buffers() if model.buffers else {}
