@@ -48,7 +48,8 @@ def sized(scores, rows):
         ([1, 1, 1], [400, 350, 250], [0.4, 0.35, 0.25]),
         ([1, 1, 1], [9400, 300, 100], [0.5, 0.375, 0.125]),
         ([1, 1, 1, 0], [400, 150, 50, 400], [0.5, 0.375, 0.125, 0]),  # over half once one is out
-        ([1, 1, 0], [300, 100, 10**12], [0.75, 0.25, 0]),
+        ([1, 1, 0], [9400, 100, 100], [0.5, 0.5, 0]),  # a refusal does not lift the cap
+        ([3, 1, 0], [100, 9400, 100], [0.75, 0.25, 0]),
         ([1, 1, 0.1], [100, 100, 10**12], [5 / 11, 5 / 11, 1 / 11]),  # as large as the rest
         ([1, 0.1], [100, 10**12], [0.9, 0.1]),  # a tenth of the best score, a tenth of the step
         ([1, 1, 0.1], [9400, 1, 9400], [0.5, 0.4, 0.1]),
@@ -59,6 +60,20 @@ def test_weights_by_hand(scores, rows, weights):
     verdict = sized(scores, rows)
     assert_close(verdict.weights, weights)
     assert verdict.scales.tolist() == [1] * len(rows)
+
+
+@pytest.mark.parametrize(
+    ("rows", "left", "weights"),
+    [
+        ([900, 100], [0, 1], [0.9, 0.1]),
+        ([900, 100, 100], [0, 1], [0.5, 0.5]),
+        ([900, 300, 100, 5000], [0, 1, 2], [0.5, 0.375, 0.125]),
+        ([4, 5], [0, 1, 2], [0.4, 0.5, 0.1]),  # the last was revoked after it replied
+    ],
+)
+def test_a_dropout_does_not_lift_the_cap(rows, left, weights):
+    known = Context(left, sizes=Sizes.of_round(dict(enumerate(rows)), left))
+    assert_close(build("fedavg")(normal(len(left), 5), known).verdict.weights, weights)
 
 
 def test_the_cap_shortens_the_step_before_it_lifts_low_scores():

@@ -59,9 +59,7 @@ class Judge:
     ) -> Answer:
         """The verdict on a round's updates. It notes in `result` how devices and auditors fared."""
         if self.rows:
-            known = self.rows()
-            rows = {device: known[device] for device in updates.devices}
-            result.sizes = Sizes(rows, self.protocol.largest_share)
+            result.sizes = Sizes.of_round(self.rows(), updates.devices, self.protocol.largest_share)
         try:
             self.check_count(len(updates))
             if self.has_auditor:

@@ -116,9 +116,9 @@ class Context:
 
         A rule that implements `judge` need not call this; one that forms its own step may.
 
-        >>> context = Context(sizes=Sizes({0: 300, 1: 100, 2: 9400}))
-        >>> context.sized(Verdict.of(torch.tensor([1, 1, 0]))).weights
-        tensor([0.7500, 0.2500, 0.0000], dtype=torch.float64)
+        >>> context = Context(sizes=Sizes({0: 9400, 1: 300, 2: 100, 3: 500}))
+        >>> context.sized(Verdict.of(torch.tensor([1, 1, 1, 0]))).weights
+        tensor([0.5000, 0.3750, 0.1250, 0.0000], dtype=torch.float64)
         """
         if self.sizes is None or not verdict.scores.any():
             return verdict

@@ -20,20 +20,37 @@ class Sizes:
     """How many rows each device has. Every tensor here is in float64 on the CPU.
 
     Attributes:
-        rows: By device id, each at least 1.
+        rows: Of each device whose update was admitted, by id, and at least 1.
         most: The largest share of a step that one of three or more trusted updates may have.
     """
 
     rows: Mapping[int, int]
     most: float = HALF
 
+    @classmethod
+    def of_round(
+        cls, rows: Mapping[int, int], admitted: Sequence[int], most: float = HALF
+    ) -> "Sizes | None":
+        """The sizes of the `admitted` devices, from the `rows` of the whole federation.
+
+        None if only one or two are left of three or more, so that no dropout frees a large site
+        from the cap. A device that has just left the federation counts as one row.
+        """
+        if len(admitted) < _FEWEST_FOR_A_CAP <= len(rows):
+            return None
+        return cls({device: rows.get(device, 1) for device in admitted}, most)
+
     def dues(self, devices: Sequence[int]) -> Tensor:
         """Each device's share of the rows of `devices`, with none over the cap.
+
+        Two that are left of three or more get half each, so that no refusal lifts the cap.
 
         >>> Sizes({0: 9400, 1: 300, 2: 100}).dues([0, 1, 2])
         tensor([0.5000, 0.3750, 0.1250], dtype=torch.float64)
         """
         rows = torch.tensor([self.rows[device] for device in devices], dtype=torch.float64)
+        if len(devices) < _FEWEST_FOR_A_CAP <= len(self.rows):
+            return torch.ones_like(rows) / len(rows)
         return capped(rows, self.most)
 
     def weigh(self, devices: Sequence[int], scores: Tensor) -> tuple[Tensor, Tensor]:
