@@ -6,6 +6,7 @@ import shutil
 import ssl
 from pathlib import Path
 
+import numpy as np
 import pytest
 from conftest import free_port
 from federation import configure, edit, play
@@ -63,6 +64,71 @@ def test_sites_join_with_keys_that_the_operator_never_sees(init, make_link, opti
     assert command("verify", run.folder, signing_key(Path("f/judge"))).exit_code == 0
 
 
+def counts(folder="f/server"):
+    return {name: own.rows for name, own in Party(Path(folder)).roster().active("device").items()}
+
+
+def test_a_count_of_rows_is_a_claim_that_the_operator_approves_or_changes(init):
+    init("num-devices=1", "fraction-train=1", "weighting=rows")
+    assert deploy("rows", "f/server", "device-0", 300).exit_code == 0
+    without = deploy("request", "big").output.split()[-1]
+    told = deploy("request", "big", "--rows=9400").output.split()[-1]
+    approve = "approve", "f/server", "big/request.json", "--fingerprint"
+    assert "another fingerprint" in deploy(*approve, without).output
+    unseen = deploy(*approve, told)
+    assert (unseen.exit_code, "add --rows 9400" in unseen.output) == (2, True)
+    said = deploy(*approve, told, "--rows=9400").output
+    assert "weighs as 9,400 rows; the other devices have 300" in said
+    deploy("request", "big", "--rows=9999")  # too late to count, and no reason to refuse the keys
+    assert deploy("accept", "big", "big-approved").exit_code == 0
+    deploy("request", "liar", "--rows=1000000")
+    assert "as 550 rows" in deploy("approve", "f/server", "liar/request.json", "--rows=550").output
+    assert "the others' median, 550" in deploy("add", "f/server", "silent").output
+    join(Path("big"), "--replace=big")
+    assert counts() == {"device-0": 300, "big": 9400, "liar": 550, "silent": 0}
+    assert Party(Path("f/server")).roster().device_rows() == {0: 300, 1: 9400, 2: 550, 3: 550}
+    assert "unknown device" in deploy("rows", "f/server", "auditor-0", 5).output
+    deploy("revoke", "f/server", "liar")
+    assert "it is revoked" in deploy("rows", "f/server", "liar", 5).output
+    assert Party(Path("f/server")).roster().device_rows() == {0: 300, 1: 9400, 3: 300}
+
+
+def test_a_claim_that_nobody_approved_is_not_kept(init):
+    init("num-devices=1", "fraction-train=1", "weighting=equal")
+    deploy("request", "site", "--rows=9400")
+    assert deploy("approve", "f/server", "site/request.json").exit_code == 0
+    assert counts()["site"] == 0
+
+
+def test_a_request_and_a_roster_of_format_version_1_have_no_counts(init):
+    roster = init("num-devices=1", "fraction-train=1") / "server/roster.json"
+    told = deploy("request", "site").output.split()[-1]
+    for path in (roster, Path("site/request.json")):
+        stored = json.loads(path.read_text()) | {"format-version": 1}
+        for record in stored.get("members", {"": stored}).values():
+            del record["rows"]
+        path.write_text(json.dumps(stored))
+    assert deploy("approve", "f/server", "site/request.json", "--fingerprint", told).exit_code == 0
+    assert counts() == {"device-0": 0, "site": 0}
+    assert json.loads(roster.read_text())["format-version"] == 2
+
+
+@pytest.mark.parametrize("observe", [False, True])
+def test_the_auditors_sign_the_approved_counts_and_weigh_by_them(init, make_link, observe):
+    settings = "num-devices=3 fraction-train=1 num-server-rounds=1 num-auditors=2 weighting=rows"
+    folder = init(*settings.split(), "strategy=zeno", "assumed-attackers=0", f"observe={observe}")
+    assert counts() == {
+        name: len(np.load(folder / name / "data.npz")["targets"]) for name in counts()
+    }
+    for name, count in zip(list(counts()), (9400, 300, 100), strict=True):
+        deploy("rows", "f/server", name, count)
+    run = play(make_link, folder)
+    lines = run.lines("audit")
+    assert [line["weight"] for line in lines] == pytest.approx([0.5, 0.375, 0.125])
+    assert [own["rows"] for own in lines[0]["verdicts"].values()] == [[9400, 300, 100]] * 2
+    assert command("verify", run.folder).exit_code == 0
+
+
 @pytest.mark.parametrize(
     ("options", "nodes"),
     [
@@ -117,6 +183,15 @@ def test_a_site_that_joins_reads_the_settings_as_its_federation_does(init, versi
     assert Party(site).agreement == Party(server).agreement
 
 
+def test_a_federation_of_format_version_1_keeps_equal_weights(init, make_link):
+    folder = init("num-devices=2", "fraction-train=1", "strategy=fedavg", "weighting=rows")
+    for party in folder.iterdir():
+        edit(party / "schema.json", '"format-version": 2', '"format-version": 1')
+        edit(party / "settings.toml", 'weighting = "rows"', "")
+    assert "have no effect" in deploy("rows", "f/server", "device-0", 9400).output
+    assert {line["weight"] for line in play(make_link, folder).lines("audit")} == {0.5}
+
+
 @pytest.mark.parametrize(
     ("change", "options", "cause"),
     [
@@ -128,7 +203,13 @@ def test_a_site_that_joins_reads_the_settings_as_its_federation_does(init, versi
         ({}, ["--replace=auditor-0"], "unknown device"),
         ({"node-key": "junk"}, [], "is no request"),
         ({"node-key": "x" * 20_000}, [], "over 10,000 bytes"),
-        ({"format-version": 2}, [], "format version 2"),
+        ({"format-version": 3}, [], "format version 3"),
+        ({"rows": -1}, [], "rows"),
+        ({"rows": 10**30}, [], "rows"),
+        ({"rows": True}, [], "rows"),
+        ({}, [f"--rows={10**30}"], "rows"),
+        ({"role": "auditor", "rows": 5}, ["--auditor"], "takes no --rows"),
+        ({"role": "auditor"}, ["--auditor", "--rows=5"], "takes no --rows"),
         ({}, ["--fingerprint=1234"], "another fingerprint"),
     ],
 )

@@ -22,6 +22,9 @@ app = typer.Typer(
 
 Federation = Annotated[Path, typer.Argument(help="The folder that holds the parties' folders.")]
 Server = Annotated[Path, typer.Argument(help="The server's folder.")]
+Rows = Annotated[
+    int | None, typer.Option(min=1, help="How many examples it trains on, for its weight.")
+]
 
 
 @app.callback()
@@ -81,19 +84,27 @@ def init(
         typer.echo(f"Wrote the parties' folders in {folder.absolute()}")
         if not split_data:
             typer.echo("Now set `data` in each node's party.toml, and run `floa deploy check`.")
+            if settings.defence.weighting == "rows":
+                typer.echo("The devices weigh the same until `floa deploy rows` gives their sizes.")
 
 
 @app.command()
 def add(
-    server: Server, name: str, data: Annotated[str, typer.Option(help="The path of its data.")] = ""
+    server: Server,
+    name: str,
+    data: Annotated[str, typer.Option(help="The path of its data.")] = "",
+    rows: Rows = None,
 ) -> None:
     """Write a new device's folder beside the server's. A running server admits it at once."""
     with reporting():
         from floa_app.deploy import membership
 
         with membership.editing(own := _party(server)) as roster:
-            party = membership.add(own, roster, name, "device", own.folder.parent, data)
+            party = membership.add(
+                own, roster, name, "device", own.folder.parent, data, rows=rows or 0
+            )
         typer.echo(f"Wrote {party.folder}")
+        _say_rows(server, name)
 
 
 @app.command()
@@ -101,12 +112,17 @@ def request(
     folder: Annotated[Path, typer.Argument(help="A new one, or a party's to renew its keys.")],
     name: Annotated[str, typer.Option(help="By default the folder's.")] = "",
     auditor: Annotated[bool, typer.Option(help="Ask to join as an auditor.")] = False,
+    rows: Rows = None,
 ) -> None:
     """At a site: make its keys, and a request with their public halves."""
     with reporting():
         from floa_app.deploy import joining
 
-        path, made = joining.request(folder, name or folder.resolve().name, _role(auditor))
+        path, made = joining.request(
+            folder, name or folder.resolve().name, _role(auditor), rows or 0
+        )
+        if made.role == "device" and not made.rows and not (folder / "party.toml").exists():
+            typer.echo("To be weighed by your number of rows, run this again with --rows COUNT.")
         typer.echo(f"Send {path} to the operator. It holds no secret.")
         typer.echo(f"Tell them its fingerprint another way: {made.fingerprint}")
 
@@ -119,6 +135,9 @@ def approve(
     replace: Annotated[str, typer.Option(help="The party whose keys and place it takes.")] = "",
     fingerprint: Annotated[str, typer.Option(help="As the site told it to you.")] = "",
     output: Annotated[Path | None, typer.Option(help="By default NAME-approved.")] = None,
+    rows: Annotated[
+        int | None, typer.Option(min=1, help="The number of rows that you approve for it.")
+    ] = None,
 ) -> None:
     """At the server: admit a site, and write a folder without any secret to send back."""
     with reporting():
@@ -129,8 +148,9 @@ def approve(
         if fingerprint and told != own:
             raise InputError(f"the request has another fingerprint, {asked.fingerprint}")
         output = output or Path(f"{asked.name}-approved")
-        joining.approve(_party(server), asked, output, _role(auditor), replace)
+        joining.approve(_party(server), asked, output, _role(auditor), replace, rows or 0)
         typer.echo(f"Approved {asked.name}, with the fingerprint {asked.fingerprint}.")
+        _say_rows(server, asked.name)
         typer.echo(f"Send it the folder {output}.")
 
 
@@ -173,6 +193,23 @@ def _party(folder: Path) -> "Party":
 
 def _role(auditor: bool) -> str:
     return "auditor" if auditor else "device"
+
+
+def _say_rows(server: Path, name: str) -> None:
+    from floa_app.deploy.membership import describe_rows
+
+    if sentence := describe_rows(_party(server), name):
+        typer.echo(sentence)
+
+
+@app.command("rows")
+def set_rows(server: Server, name: str, count: Annotated[int, typer.Argument(min=1)]) -> None:
+    """Approve a device's number of rows, which its weight follows. A running server takes it up."""
+    with reporting():
+        from floa_app.deploy import membership
+
+        membership.set_rows(_party(server), name, count)
+        _say_rows(server, name)
 
 
 @app.command()

@@ -83,7 +83,8 @@ def create(
     share = "data.npz" if split_data else ""
     with membership.editing(server) as roster:
         for role, name, site, rows in parts if with_nodes else []:
-            party = membership.add(server, roster, name, role, folder, share, site)
+            count = len(rows) if split_data and role == "device" else 0
+            party = membership.add(server, roster, name, role, folder, share, site, count)
             if split_data:
                 _write_examples(party.folder / share, data.train, rows)
     if split_data:

@@ -32,6 +32,7 @@ def editing(server: Party) -> Iterator[Roster]:
     with FileLock(server.folder / ".roster.lock"):
         roster = server.roster()
         yield roster
+        roster.format_version = 2
         write_json(server.folder / "roster.json", roster.model_dump(by_alias=True))
 
 
@@ -43,11 +44,13 @@ def add(
     beside: Path,
     data: str = "",
     site: str = "",
+    rows: int = 0,
 ) -> Party:
     """Enrol a party and write its folder. Its keys are made here, so the operator sees them."""
     if name in roster.members or (beside / name).exists():
         raise InputError(f"there is already a party called {name}")
-    member = Member.model_validate({"role": role, "device": 0, "node-key": "", "site": site})
+    values = {"role": role, "device": 0, "node-key": "", "site": site, "rows": rows}
+    member = validate_as(Member, values, "key")
     config = enrol(server, roster, name, member)
     party = write_node(server, beside / name, config.model_copy(update={"data": data}))
     member.node_key = keys.new_node_key(party.folder / "node.key")
@@ -65,7 +68,8 @@ def add(
 def enrol(server: Party, roster: Roster, name: str, member: Member, replaces: str = "") -> Config:
     """Add a member to the roster, and return the config for its node.
 
-    One that `replaces` another takes its number, and so its place in the run.
+    One that `replaces` another takes its number, and so its place in the run. Under the same
+    name it also keeps its count of rows, unless it comes with one.
     """
     if name == "server" or (name in roster.members and name != replaces):
         raise InputError(
@@ -80,7 +84,9 @@ def enrol(server: Party, roster: Roster, name: str, member: Member, replaces: st
         if replaces not in roster.members or roster.members[replaces].role != member.role:
             raise unknown(member.role, replaces, roster.active(member.role))
         before = roster.members.pop(replaces)
-        member.device, member.site = before.device, before.site if name == replaces else ""
+        member.device = before.device
+        if name == replaces:
+            member.site, member.rows = before.site, member.rows or before.rows
         roster.retired += filter(None, (before.node_key, before.signing_key))
     elif member.role == "auditor" and member.device >= most:
         raise InputError(f"num-auditors is {most}; name the one that goes with --replace")
@@ -95,9 +101,52 @@ def enrol(server: Party, roster: Roster, name: str, member: Member, replaces: st
 def revoke(server: Party, name: str) -> None:
     """Mark a device as revoked. A running server then unregisters its key."""
     with editing(server) as roster:
-        if name not in roster.members or roster.members[name].role != "device":
-            raise unknown("device", name, roster.active("device"))
-        roster.members[name].revoked = True
+        _device(roster, name).revoked = True
+
+
+def set_rows(server: Party, name: str, rows: int) -> None:
+    """Approve another count of rows for a device. A running server uses it from its next audit."""
+    with editing(server) as roster:
+        roster.members[name] = with_rows(_device(roster, name), rows)
+
+
+def with_rows(member: Member, rows: int) -> Member:
+    """The member with that count, which is checked."""
+    require_device_for(rows, member.role)
+    return validate_as(Member, member.model_dump(by_alias=True) | {"rows": rows}, "key")
+
+
+def require_device_for(rows: int, role: str) -> None:
+    """Raise `InputError` if a count of rows is given for a party that is no device."""
+    if rows and role != "device":
+        raise InputError("an auditor sends no update, so it takes no --rows")
+
+
+def describe_rows(server: Party, name: str) -> str:
+    """A sentence on what a device's count comes to, for the operator. Empty with equal weights."""
+    roster, by_rows = server.roster(), server.settings.defence.weighting == "rows"
+    if (member := roster.members[name]).role != "device" or not (by_rows or member.rows):
+        return ""
+    if member.revoked or not by_rows:
+        unless = "it is revoked" if member.revoked else "this federation has weighting = equal"
+        return f"Its {member.rows:,} rows are noted, but have no effect, since {unless}."
+    rows, active = roster.device_rows(), roster.active("device").values()
+    change = f"`floa deploy rows {server.folder} {name} COUNT`"
+    if not member.rows:
+        has_others = any(own.rows for own in active)
+        usual = f"the others' median, {rows[member.device]:,}" if has_others else "any other"
+        return f"It has no count of rows, and weighs as {usual}. To give it one: {change}"
+    others = sum(rows.values()) - member.rows
+    return (
+        f"It weighs as {member.rows:,} rows; the other devices have {others:,} so far. "
+        f"To change that: {change}"
+    )
+
+
+def _device(roster: Roster, name: str) -> Member:
+    if name not in roster.members or roster.members[name].role != "device":
+        raise unknown("device", name, roster.active("device"))
+    return roster.members[name]
 
 
 def write_node(source: Party, folder: Path, config: Config) -> Party:

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from ipaddress import IPv6Address
 from pathlib import Path
-from typing import Any, Literal
+from statistics import median_low
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
@@ -19,6 +20,7 @@ from floa_app.settings.reading import read_toml, with_canonical_keys
 from floa_app.settings.stored import stored_settings
 from floa_app.support.errors import InputError, RunError, blame
 from floa_app.support.files import read_json, write_toml
+from strategies.rules.sizes import MOST_ROWS
 
 FORMAT_VERSION = 2
 """Of a federation: its `party.toml` and `schema.json`, and so its `settings.toml`."""
@@ -27,6 +29,9 @@ RELEASE = "2-"
 FIGURES = ("accuracy", "auroc", "f1", "r2", "iou", "perplexity", "loss")
 """Those of an evaluation that leave an auditor, and that a status shows."""
 NAME = r"[a-z0-9][a-z0-9-]{0,39}"
+
+Rows = Annotated[int, Field(ge=0, le=MOST_ROWS, strict=True)]
+"""How many examples a device trains on, or 0 if nobody has said."""
 
 
 class Record(BaseModel):
@@ -97,12 +102,14 @@ class Member(Record):
     """Its name in the data, which need not suit a folder."""
     endorsement: str = ""
     """Of `signing_key`, by the key that this auditor had before."""
+    rows: Rows = 0
+    """As the operator approved it. A roster of format version 1 has none."""
 
 
 class Roster(Record):
     """`roster.json` at the server: who belongs to the federation. Roles come from here alone."""
 
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 2
     members: dict[str, Member] = {}
 
     retired: list[str] = []
@@ -120,6 +127,16 @@ class Roster(Record):
     def device_names(self) -> dict[int, str]:
         """Each device's site, or else its party's name, by its number."""
         return {m.device: m.site or name for name, m in self.members.items() if m.role == "device"}
+
+    def device_rows(self) -> dict[int, int]:
+        """Each active device's approved count of rows, by its number.
+
+        One without a count gets the lower median of the others' counts, so that saying
+        nothing neither silences a site nor makes it a large one. Without any, all count the same.
+        """
+        active = self.active("device").values()
+        usual = median_low([m.rows for m in active if m.rows] or [1])
+        return {m.device: m.rows or usual for m in active}
 
 
 @dataclass(frozen=True)

@@ -66,6 +66,8 @@ def _start_engine(run: Run, party: Party, nodes: DeployedNodes) -> Engine:
     seed = secret_seed_of(party.folder, run.folder.experiment_id)
     real = Real(party.folder, run.folder.experiment_id)
     server = replace(run.experiment, seed=seed, secrecy=real).make_server()
+    if run.experiment.server.by_rows:
+        server.judge.rows = lambda: run.experiment.told(party.roster().device_rows())
     server.fewest_selected = server.quorum
     nodes.begin()
     server.spool = nodes.spool
