@@ -192,6 +192,16 @@ def test_a_run_on_sites_weighs_by_rows(floa, uneven, more):
     assert json.loads((run.folder / "summary.json").read_text())["sidelined-rate"] == 0
 
 
+@pytest.mark.parametrize(("private", "cap"), [(False, 0.5), (True, 1 / 2.25)])
+def test_by_default_the_audit_favours_the_large_site_up_to_the_cap(floa, uneven, private, cap):
+    arguments = [f"{key}={value}" for key, value in uneven.items()]
+    run = floa(*arguments, f"private={private}", "model=mlp", "hidden-size=512")
+    weights = pd.DataFrame(run.lines("audit")).pivot(index="round", columns="device").weight
+    all_trusted = weights[(weights > 0).all(axis=1)]
+    assert 1 / 3 < all_trusted[0].mean() <= all_trusted.max(axis=None) <= cap + 1e-6
+    assert all_trusted[2].mean() < 1 / 3
+
+
 def test_with_differential_privacy_a_count_is_only_rough(uneven):
     private = uneven | {"privacy-epsilon": 8, "root-dataset": uneven["dataset"]}
     plan = assemble(validate(private))
