@@ -1,4 +1,4 @@
-"""A round of devices with the CNN and with ResNet-18, against the first release.
+"""A round of devices with ResNet-18, against the first release.
 
     python -m benchmarks.convolutions
 
@@ -35,35 +35,33 @@ except ImportError:
     from floa_app.training.memory import keep_freed_memory
 
 keep_freed_memory()
-model, devices = sys.argv[1], int(sys.argv[2])
-experiment = make_experiment(random_images(300 * devices, 32), model, SplitPlan(devices))
+experiment = make_experiment(random_images(1200, 32), "resnet18", SplitPlan(4))
 jobs = [Job(rows, 0) for rows in experiment.split.devices]
 learner, start = experiment.learner, experiment.initial_model
-if sys.argv[3] != "float32":
-    learner.recipe = replace(learner.recipe, precision=getattr(torch, sys.argv[3]))
+if sys.argv[1] != "float32":
+    learner.recipe = replace(learner.recipe, precision=getattr(torch, sys.argv[1]))
 print(seconds(lambda: learner.train(start, 1, jobs, MemoryStore()), repeats=2))
 """
 
 
-def round_seconds(
-    tree: Path, model: str, devices: int, threads: int, precision: str = "float32"
-) -> float:
+def unpack(commit: str, folder: Path) -> Path:
+    """Put the project's files, as they were at that commit, into `folder`."""
+    archive = subprocess.check_output(["git", "archive", commit], cwd=PROJECT)
+    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    return folder
+
+
+def round_seconds(tree: Path, threads: int, precision: str = "float32") -> float:
     environment = os.environ | {"OMP_NUM_THREADS": str(threads), "PYTHONPATH": str(tree)}
-    command = [sys.executable, "-c", ROUND, model, str(devices), precision]
+    command = [sys.executable, "-c", ROUND, precision]
     return float(subprocess.check_output(command, cwd=tree, env=environment))
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as release:
-        archive = subprocess.check_output(["git", "archive", RELEASE], cwd=PROJECT)
-        subprocess.run(["tar", "-x", "-C", release], input=archive, check=True)
-        for model, devices in (("cnn", 20), ("resnet18", 4)):
-            for threads in (1, 2):
-                turns = [
-                    [round_seconds(t, model, devices, threads) for t in (PROJECT, Path(release))]
-                    for _ in range(TURNS)
-                ]
-                ours, theirs = map(statistics.median, zip(*turns, strict=True))
-                compare(f"{model}, {devices} devices, {threads} threads", ours, "release", theirs)
-            lower = round_seconds(PROJECT, model, devices, 2, "bfloat16")
-            compare(f"{model}, bfloat16, 2 threads", lower, "float32", ours)
+    with tempfile.TemporaryDirectory() as scratch:
+        trees = PROJECT, unpack(RELEASE, Path(scratch))
+        for threads in (1, 2):
+            turns = [[round_seconds(tree, threads) for tree in trees] for _ in range(TURNS)]
+            ours, theirs = map(statistics.median, zip(*turns, strict=True))
+            compare(f"4 devices, {threads} threads", ours, "release", theirs)
+        compare("bfloat16, 2 threads", round_seconds(PROJECT, 2, "bfloat16"), "float32", ours)

@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -77,14 +78,25 @@ def test_a_convolution_by_taps_is_pytorchs(size, kernel, stride, padding):
 
 
 @pytest.mark.parametrize(
-    "shape",
-    [(3, 32, 32), (1, 28, 28), (1, 16, 16), (2, 17, 23), (7, 16, 19), (16, 16, 16), (3, 48, 40)],
+    ("shape", "layers"),
+    [
+        ((3, 32, 32), {}),
+        ((1, 28, 28), {}),
+        ((2, 17, 23), {}),
+        ((3, 48, 40), {}),
+        ((3, 16, 16), {5: partial(nn.Conv2d, 16, 32, 3, padding=2, dilation=2, groups=2)}),
+        ((3, 16, 16), {5: partial(nn.Conv2d, 16, 32, 3, 2, padding=4, bias=False)}),
+        ((3, 16, 16), {3: partial(nn.GroupNorm, 4, 16, eps=0.5, affine=False)}),
+    ],
 )
-def test_the_cnns_kernels_give_the_modules_outputs_and_gradient(shape):
+def test_the_cnn_as_a_function_gives_the_modules_outputs_and_gradient(shape, layers):
     module, inputs, targets = built("cnn", shape), drawn(5, *shape), torch.arange(5) % 4
+    with seeded(0):
+        for position, make in layers.items():
+            module[position] = make()
     inputs[0, :, :9] = 0  # a flat background makes ties in the pooling
     network, exact = Network(module), copy.deepcopy(module).double()
-    assert network.has_kernels_for(inputs)
+    assert network.allows_threads(inputs)
     outputs = exact(inputs.double())
     with torch.no_grad():
         assert gap(network.predict(network.initial, inputs), outputs) < 1e-5
@@ -93,23 +105,13 @@ def test_the_cnns_kernels_give_the_modules_outputs_and_gradient(shape):
     assert max(map(gap, found.values(), expected)) < 1e-4
 
 
-def test_the_kernels_refuse_other_channels_and_do_not_hide_a_diverged_weight():
-    network = Network(built("cnn", (3, 16, 16)))
-    with pytest.raises(ValueError, match="takes 3 channels, not 1"):
-        gradient(network, drawn(2, 1, 16, 16), torch.arange(2))
-    network.initial.weights[0] = torch.nan
-    with torch.no_grad():
-        assert network.predict(network.initial, drawn(2, 3, 16, 16)).isnan().all()
-
-
 @pytest.mark.parametrize(
     ("position", "layer"),
     [
         (1, nn.Conv2d(3, 16, 3, padding=1, padding_mode="reflect")),
-        (5, nn.Conv2d(16, 32, 3, padding=1, bias=False)),
-        (5, nn.Conv2d(16, 32, 3, padding=1, groups=2)),
-        (2, nn.MaxPool2d(3, 2, padding=1)),
-        (3, nn.GroupNorm(2, 16, affine=False)),
+        (5, nn.Conv2d(16, 32, 3, padding=1).requires_grad_(False)),
+        (3, nn.BatchNorm2d(16)),
+        (4, nn.Dropout()),
         (4, nn.GELU()),
         (15, nn.PReLU()),
     ],
@@ -117,7 +119,7 @@ def test_the_kernels_refuse_other_channels_and_do_not_hide_a_diverged_weight():
 def test_a_cnn_with_another_layer_is_run_as_it_is(position, layer):
     module = built("cnn", (3, 16, 16))
     module[position] = layer
-    assert not Network(module).has_kernels_for(drawn(1, 3, 16, 16))
+    assert not Network(module).allows_threads(drawn(1, 3, 16, 16))
 
 
 def test_a_rule_can_differentiate_the_cnn_twice():

@@ -53,7 +53,7 @@ class Learner:
     @cached_property
     def in_threads(self) -> bool:
         """Whether a group's devices get a core each, in place of sharing every operation."""
-        fast = self._is_ordinary and (self.compact or self.network.has_kernels_for(self._example))
+        fast = self._is_ordinary and (self.compact or self.network.allows_threads(self._example))
         return bool(fast) and self.recipe.loss is None
 
     @property

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.func import functional_call, vmap
 
 from floa_app.training.batches import Batch
-from floa_app.training.fast.blocks import cnn_outputs, is_cnn, suits_blocks
+from floa_app.training.fast.cnn import cnn_outputs, is_cnn, suits_threads
 from floa_app.training.fast.dense import dense_outputs, is_dense, stacked_outputs
 from floa_app.training.fast.threads import a_core_each
 from floa_app.training.recipe import Loss, Recipe, example_losses
@@ -47,18 +47,20 @@ class Network:
         with without_cudnn() if refused else nullcontext():
             return functional_call(self.module, dict(tensors), (inputs,), tie_weights=self._tied)
 
-    def has_kernels_for(self, inputs: Tensor) -> bool:
-        return self._cnn and suits_blocks(inputs)
+    def allows_threads(self, inputs: Tensor) -> bool:
+        """Whether several threads may run it at once on such inputs, and gain by that."""
+        return self._cnn and suits_threads(inputs)
 
     def predict(self, model: GlobalModel, inputs: Tensor) -> Tensor:
         """Outputs in evaluation mode, which leaves the buffers alone."""
         self.set_mode(training=False)
         tensors = model.state_dict()
         pieces = inputs.split(max(1, _EVALUATION_VALUES // inputs[0].numel()))
-        # The kernels have first derivatives only, and a caller may want more.
-        if self.has_kernels_for(inputs) and not torch.is_grad_enabled():
-            return torch.cat(a_core_each(partial(cnn_outputs, self.module, tensors), pieces))
-        return torch.cat([self.outputs(tensors, piece) for piece in pieces])
+        run = partial(self._forward_for(inputs), tensors)
+        # A caller's hooks on the backward pass would not reach other threads.
+        if self.allows_threads(inputs) and not torch.is_grad_enabled():
+            return torch.cat(a_core_each(run, pieces))
+        return torch.cat([run(piece) for piece in pieces])
 
     def gradients(
         self, weights: Tensor, buffers: Mapping[str, Tensor], batch: Batch, recipe: Recipe
@@ -69,9 +71,7 @@ class Network:
             return self._gradients(partial(stacked_outputs, self.module), weights, batch, recipe)
         if len(weights) > 1:
             return self._gradients(vmap(self.outputs), weights, batch, recipe)
-        forward: Forward = self.outputs
-        if recipe.precision == torch.float32 and self.has_kernels_for(batch.inputs):
-            forward = partial(cnn_outputs, self.module)
+        forward = self._forward_for(batch.inputs)
         with bearing_one_row(self.module) if batch.targets.shape[1] == 1 else nullcontext():
             return self._gradients(
                 lambda leaves, inputs: forward({**leaves, **buffers}, inputs),
@@ -79,6 +79,9 @@ class Network:
                 batch,
                 recipe,
             )
+
+    def _forward_for(self, inputs: Tensor) -> Forward:
+        return partial(cnn_outputs, self.module) if self.allows_threads(inputs) else self.outputs
 
     def _gradients(self, forward: Forward, weights: Tensor, batch: Batch, recipe: Recipe) -> Tensor:
         """With `(d,)` weights, `forward` gets tensors that have no axis for the devices."""

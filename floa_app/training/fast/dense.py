@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from floa_app.training.fast import is_untouched
+from floa_app.training.fast import is_plain_stack
 from floa_app.training.recipe import example_losses
 
 _ELEMENTWISE = (nn.ReLU, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid)
@@ -15,16 +15,10 @@ _ELEMENTWISE = (nn.ReLU, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid)
 
 def is_dense(module: nn.Module) -> bool:
     """A `Sequential` that flattens, and then has only trained `Linear` layers and activations."""
-    if type(module) is not nn.Sequential or len(list(module.children())) != len(module):
+    if not is_plain_stack(module, nn.Flatten, (nn.Linear, *_ELEMENTWISE)):
         return False
-    first, *rest = module
-    return (
-        type(first) is nn.Flatten
-        and (first.start_dim, first.end_dim) == (1, -1)
-        and all(type(layer) in (nn.Linear, *_ELEMENTWISE) for layer in rest)
-        and list(module.state_dict()) == [name for name, _ in module.named_parameters()]
-        and is_untouched(module)
-    )
+    flatten = next(module.children())
+    return (flatten.start_dim, flatten.end_dim) == (1, -1)
 
 
 def dense_outputs(module: nn.Module, tensors: Mapping[str, Tensor], inputs: Tensor) -> Tensor:
