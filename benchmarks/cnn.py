@@ -1,6 +1,6 @@
 """The CNN in plain PyTorch, against hand-written kernels and against `torch.compile`.
 
-    python -m benchmarks.cnn run benchmarks/sweeps/cifar.toml strategy=fedavg attack=none data-dir=DIR
+    python -m benchmarks.cnn run SETTINGS.toml KEY=VALUE ...
     python -m benchmarks.cnn compile
 
 `run` needs a clone with its history. The two runs have a process each, and play a round by turns,
