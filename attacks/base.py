@@ -64,6 +64,8 @@ class Context:
     """Where each layer lies in the weights."""
     with_word: Callable[[Tensor, str], Tensor] | None = None
     """For texts: a batch of inputs, had their texts begun with that word."""
+    objective: str = ""
+    """Such as `survival` or `mask`, if the targets are neither classes nor a regression's."""
 
 
 class Attack:

@@ -43,13 +43,19 @@ class FocusedFlip(Attack):
 
 
 class LabelFlip(Attack):
-    """Train with class c labelled as class (classes - 1 - c)."""
+    """Train with class c labelled as class (classes - 1 - c), or with a regression's signs flipped.
+
+    A table's regression is centred, so that mirrors it. Survival times are put in reverse order.
+    """
 
     def check(self, context: Context) -> None:
-        require(context.num_classes > 0, "it needs classes, and this task is a regression")
+        require(context.objective in ("", "survival"), f"it cannot flip {context.objective} targets")
 
     def poison(self, inputs: Tensor, targets: Tensor, context: Context) -> tuple[Tensor, Tensor]:
-        return inputs, context.num_classes - 1 - targets
+        if context.objective == "survival":
+            times, events = targets.T
+            return inputs, torch.stack([times.max() - times, events], dim=1)
+        return inputs, context.num_classes - 1 - targets if context.num_classes else -targets
 
 
 @dataclass

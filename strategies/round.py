@@ -17,7 +17,7 @@ from strategies.protocol.updates import Admitted
 from strategies.results import RoundResult
 from strategies.rules import CannotAggregateError
 from strategies.sampling import select_devices
-from strategies.server_steps import ServerStep, State, apply_steps
+from strategies.server_steps import About, ServerStep, State, apply_steps
 
 
 class Transport(Protocol):
@@ -121,8 +121,8 @@ class Server:
         self, model: GlobalModel, step: Tensor, buffers: Buffers, answer: Answer
     ) -> GlobalModel:
         """The model after the transformed step. The transforms' state moves only if it does."""
-        trusted = int(answer.verdict.scores.count_nonzero())
-        step, state = apply_steps(self.steps, step, trusted, self._steps_state)
+        about = About(model, int(answer.verdict.scores.count_nonzero()))
+        step, state = apply_steps(self.steps, step, about, self._steps_state)
         weights = torch.add(model.weights, step, alpha=self.learning_rate)  # Equation 7
         if not torch.stack(weights.aminmax()).isfinite().all():
             raise CannotAggregateError("the step would make the model infinite")

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from strategies.rules.limits import BelowOne, Options, Positive
-from strategies.server_steps import ServerStep, State
+from strategies.rules.limits import BelowOne, Count, NonNegative, Options, Positive
+from strategies.server_steps import About, ServerStep, State
+
+_LAST_RATE = 0.05
 
 
 def _recall(state: State, name: str, like: Tensor) -> Tensor:
@@ -19,7 +21,7 @@ def _recall(state: State, name: str, like: Tensor) -> Tensor:
 class Unchanged:
     """The step as it is."""
 
-    def __call__(self, step: Tensor, trusted: int, state: State) -> tuple[Tensor, State]:
+    def __call__(self, step: Tensor, about: About, state: State) -> tuple[Tensor, State]:
         return step, {}
 
 
@@ -33,7 +35,7 @@ class FedAvgM(Options):
 
     beta: BelowOne = 0.9
 
-    def __call__(self, step: Tensor, trusted: int, state: State) -> tuple[Tensor, State]:
+    def __call__(self, step: Tensor, about: About, state: State) -> tuple[Tensor, State]:
         velocity = step.add(_recall(state, "velocity", step), alpha=self.beta)
         return velocity, {"velocity": velocity}
 
@@ -54,7 +56,7 @@ class FedYogi(Options):
     beta2: BelowOne = 0.99
     tau: Positive = 0.001
 
-    def __call__(self, step: Tensor, trusted: int, state: State) -> tuple[Tensor, State]:
+    def __call__(self, step: Tensor, about: About, state: State) -> tuple[Tensor, State]:
         count = int(state.get("moves", 0)) + 1
         mean = _recall(state, "mean", step).lerp(step, 1 - self.beta1)
         square = self._next_square(_recall(state, "square", step), step.square())
@@ -85,9 +87,40 @@ class FedAdam(FedYogi):
         return self.eta * math.sqrt(1 - self.beta2 ** (count + 1)) / (1 - self.beta1 ** (count + 1))
 
 
+@dataclass(frozen=True)
+class AnnealedAdam(FedAdam):
+    """Adam with a ridge penalty, and a rate that falls over the second half of `rounds`.
+
+    The penalty joins the step before Adam scales it, so that a weight which few rows inform stays
+    small. It is the server's, so that updates hold only what the devices' data says.
+
+    Args:
+        rounds: From this step on, the rate is a twentieth of η.
+        decay: The step gets −decay times each weight, but for the biases.
+    """
+
+    eta: Positive = 0.01
+    tau: Positive = 1e-8
+    rounds: Count = 150
+    decay: NonNegative = 0.0
+
+    def __call__(self, step: Tensor, about: About, state: State) -> tuple[Tensor, State]:
+        step, model = step.clone(), about.model
+        weights = model.layout.views(model.weights)
+        for name, own in model.layout.views(step).items():
+            if own.ndim > 1:
+                own.sub_(weights[name], alpha=self.decay)
+        return super().__call__(step, about, state)
+
+    def _rate(self, count: int) -> float:
+        falling = min(1, max(_LAST_RATE, 2 * (1 - count / self.rounds)))
+        return falling * self.eta * math.sqrt(1 - self.beta2**count) / (1 - self.beta1**count)
+
+
 OPTIMIZERS: dict[str, Callable[..., ServerStep]] = {
     "sgd": Unchanged,
     "momentum": FedAvgM,
     "adam": FedAdam,
+    "annealed-adam": AnnealedAdam,
     "yogi": FedYogi,
 }

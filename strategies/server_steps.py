@@ -2,30 +2,38 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from strategies.protocol.global_model import GlobalModel
+
 State = Mapping[str, Tensor]
+
+
+class About(NamedTuple):
+    """The model that a step starts from, and how many updates have a part in the step."""
+
+    model: GlobalModel
+    trusted: int
 
 
 class ServerStep(Protocol):
     """A transform of the step, such as a server optimiser."""
 
-    def __call__(self, step: Tensor, trusted: int, state: State) -> tuple[Tensor, State]:
+    def __call__(self, step: Tensor, about: About, state: State) -> tuple[Tensor, State]:
         """The new step and this transform's new state, under names that no other uses.
 
-        `trusted` is how many updates have a part in the step. `state` is not to be changed,
-        since a round that is skipped leaves it as it was.
+        `state` is not to be changed, since a round that is skipped leaves it as it was.
         """
 
 
 def apply_steps(
-    steps: Sequence[ServerStep], step: Tensor, trusted: int, state: State
+    steps: Sequence[ServerStep], step: Tensor, about: About, state: State
 ) -> tuple[Tensor, State]:
     """The step after each transform in turn, and all their new state."""
     for transform in steps:
-        step, own = transform(step, trusted, state)
+        step, own = transform(step, about, state)
         state = {**state, **own}
     return step, state
 
@@ -44,8 +52,8 @@ class DriftCorrection:
     decay: float = 0.0
     """The share of the sum that is forgotten in each round."""
 
-    def __call__(self, step: Tensor, trusted: int, state: State) -> tuple[Tensor, State]:
-        total = step * (trusted / self.num_devices)
+    def __call__(self, step: Tensor, about: About, state: State) -> tuple[Tensor, State]:
+        total = step * (about.trusted / self.num_devices)
         if "drift" in state:
             total.add_(state["drift"].to(step), alpha=1 - self.decay)
         return step + total, {"drift": total}

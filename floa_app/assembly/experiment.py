@@ -3,6 +3,7 @@
 from functools import partial
 
 from floa_app.assembly.capacity import require_room_for_batches
+from floa_app.assembly.choices import require_validation
 from floa_app.assembly.classes import positive_position, with_positive_class
 from floa_app.assembly.defence import build_optimizer, build_trainer, check_defence, rule_maker
 from floa_app.assembly.plugins import make_own_code_importable
@@ -29,7 +30,14 @@ _MANY_SITES = 1000
 def assemble(
     settings: Settings, split: Split | None = None, stored: Schema | None = None
 ) -> Experiment:
-    """The experiment that the settings describe, with its data read and checked.
+    """The experiment of `resolved`, for a caller that stores no settings."""
+    return resolved(settings, split, stored)[1]
+
+
+def resolved(
+    settings: Settings, split: Split | None = None, stored: Schema | None = None
+) -> tuple[Settings, Experiment]:
+    """The settings with all that is chosen from the data, and their experiment, checked.
 
     Nodes pass the `split` that the server made, and have set up their imports themselves.
     `stored` is the description by which an earlier run read the data.
@@ -40,7 +48,8 @@ def assemble(
     check_before_data(settings)
     updates = 0 if split else round_size(settings.run.num_devices, settings.run.fraction_train)
     problem = load_problem(settings, accelerator(settings.run.accelerator), updates, stored)
-    return assemble_on(settings, problem, split)
+    settings = settings.with_defaults(problem.chosen)
+    return settings, assemble_on(settings, problem, split)
 
 
 def check_before_data(settings: Settings) -> None:
@@ -67,6 +76,7 @@ def assemble_on(settings: Settings, problem: Problem, split: Split | None = None
     threats = build_threats(settings, data.sites.devices if data.sites else ())
     if split is not None:
         return experiment_for(settings, problem, split, threats)
+    require_validation(settings)
     plan = SplitPlan(
         settings.run.num_devices,
         settings.data.partition,

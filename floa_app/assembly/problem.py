@@ -1,6 +1,7 @@
 """The data, the model and the recipe, checked against each other."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import nn
 from torch.utils.data import Dataset, Subset
 
 from floa_app.assembly.capacity import require_room_for_model
+from floa_app.assembly.choices import Choices, choices_for
 from floa_app.assembly.plugins import create, find, require_kept
 from floa_app.assembly.tasks import (
     for_plain_classes,
@@ -19,11 +21,11 @@ from floa_app.assembly.tasks import (
     task_factory,
     task_module,
 )
-from floa_app.data.examples import OWN_LOSS, Data, from_datasets
+from floa_app.data.examples import OWN_LOSS, SURVIVAL, Data, from_datasets
 from floa_app.data.fields import unpack_for
 from floa_app.data.holdout import hold_out
 from floa_app.data.loading import is_table, load_data, require_known, with_own_root
-from floa_app.data.schema import Schema, with_raw_targets
+from floa_app.data.schema import Schema, base_rates, with_raw_targets
 from floa_app.data.stored import initial_description, model_file_in, require_same_classes
 from floa_app.models import MODELS
 from floa_app.pretrained.inputs import adapted, converter
@@ -39,9 +41,12 @@ from floa_app.training.batches import Batch
 from floa_app.training.evaluation import Metrics
 from floa_app.training.network import Network, seeded
 from floa_app.training.placement import on_device
-from floa_app.training.recipe import Recipe
+from floa_app.training.recipe import Loss, Recipe
+from floa_app.training.survival import cox_loss
 from strategies.sampling import round_size
 from strategies.seeding import derive_seed
+
+_LOSSES: dict[str, Loss] = {"next-word": word_loss, SURVIVAL: cox_loss}
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,8 @@ class Problem:
     network: Network
     recipe: Recipe
     metrics: Metrics | None = None
+    chosen: Choices = field(default_factory=dict)
+    """The defaults that suit this data, with which the rest was made."""
 
 
 def check_names(settings: Settings) -> None:
@@ -95,7 +102,9 @@ def load_problem(
         data = with_own_root(data, spec, converter(data.description(), settings))
     if data.sites and updates:
         updates = round_size(len(data.sites.devices), settings.run.fraction_train)
-    return problem_for(settings, data, device, task, updates)
+    chosen = choices_for(settings, data)
+    problem = problem_for(settings.with_defaults(chosen), data, device, task, updates)
+    return replace(problem, chosen=chosen)
 
 
 def _data(settings: Settings, stored: Schema | None, task: Task | None) -> Data:
@@ -112,7 +121,7 @@ def _data(settings: Settings, stored: Schema | None, task: Task | None) -> Data:
         from floa_app.data.tables.migration import fitting_detector  # pandas is slow to import
 
         data = fitting_detector(data, settings)
-        if task and task.loss and not data.classes:
+        if task and task.loss and not (data.classes or data.objective == SURVIVAL):
             as_written = load_data(settings, with_raw_targets(data.description()))
             data = replace(as_written, warnings=data.warnings)
     if task or not is_pretrained(settings.training.model):
@@ -151,7 +160,9 @@ def problem_for(
         shape = tuple((example := data.sample(1)[0]).shape[1:])
     if not task:
         if spec.model in MODELS and not example.is_floating_point():
-            raise InputError(f"{subject} takes no whole numbers; scale the inputs to fractions")
+            raise InputError(
+                f"{subject} takes no whole numbers; set standardise=true, or scale them"
+            )
         _size_up(spec, shape, data.num_outputs, updates, device)
     with seeded(derive_seed(settings.run.seed, "model")):
         if task:
@@ -160,7 +171,7 @@ def problem_for(
         elif "backbone" in data.preprocessing:
             module = module_for(settings, data)
         else:
-            module = _named_module(spec, shape, data.num_outputs)
+            module = _named_module(spec, shape, data.num_outputs, base_rates(data.preprocessing))
     if fields := data.preprocessing.get("fields"):
         unpack_for(module, fields)
     with blame(subject):
@@ -178,7 +189,7 @@ def problem_for(
         spec.weight_decay,
         spec.clip_norm or 0.0,
         spec.augment,
-        word_loss if data.objective == "next-word" else None,
+        _LOSSES.get(data.objective),
         task.optimizer if task else None,
         getattr(torch, spec.precision),
     )
@@ -200,7 +211,8 @@ def _with_own_functions(problem: Problem, task: Task, device: torch.device) -> P
         task = for_plain_classes(task, outputs, targets)
     elif task.loss and not (data.classes or data.objective) and outputs.numel() != targets.numel():
         data = replace(data, objective=OWN_LOSS)
-    return Problem(data, problem.network, replace(problem.recipe, loss=task.loss), task.metrics)
+    recipe = replace(problem.recipe, loss=task.loss or problem.recipe.loss)
+    return Problem(data, problem.network, recipe, task.metrics)
 
 
 def _size_up(
@@ -214,8 +226,11 @@ def _size_up(
             require_room_for_model(outline, updates, device)
 
 
-def _named_module(spec: TrainingSpec, shape: tuple[int, ...], outputs: int) -> nn.Module:
+def _named_module(
+    spec: TrainingSpec, shape: tuple[int, ...], outputs: int, rates: Sequence[float] = ()
+) -> nn.Module:
     offered = {"input_shape": shape, "num_classes": outputs, "hidden_size": spec.hidden_size}
+    offered |= {"base_rates": rates} if spec.model in MODELS else {}
     factory = find("model", spec.model, MODELS)
     return create("model", spec.model, factory, spec.model_options, nn.Module, **offered)
 

@@ -16,6 +16,8 @@ from floa_app.support.errors import InputError
 
 OWN_LOSS = "own-loss"
 """The objective of targets that only a task's loss can relate to the outputs."""
+SURVIVAL = "survival"
+"""That of targets with a time and an event. The model's one output is a log hazard ratio."""
 
 _MOST_CLASSES = 10_000_000
 
@@ -122,7 +124,7 @@ class Data:
     """So many at the end of `train` are the auditor's own, and belong to no device."""
     warnings: tuple[str, ...] = ()
     objective: str = ""
-    """`mask`, `labels`, `next-word` or `own-loss`, if it is no classification or regression."""
+    """`mask`, `labels`, `next-word`, `survival` or `own-loss`, for no classes or regression."""
     with_word: Callable[[Tensor, str], Tensor] | None = None
     """For texts: these inputs, had they begun with that word."""
     row_groups: np.ndarray | None = None
@@ -136,6 +138,8 @@ class Data:
 
     @property
     def num_outputs(self) -> int:
+        if self.objective == SURVIVAL:
+            return 1
         return len(self.classes) or self.train.targets[0].numel()
 
     def description(self) -> dict[str, Any]:

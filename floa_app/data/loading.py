@@ -7,11 +7,14 @@ from pathlib import Path
 from torch import Tensor
 
 from floa_app.data.arrays import load_arrays, require_finite
-from floa_app.data.examples import Data, joined
+from floa_app.data.choosing import chooses_recipe
+from floa_app.data.examples import SURVIVAL, Data, joined
 from floa_app.data.image_sets import load_images
 from floa_app.data.schema import Schema, read_own_data
 from floa_app.data.site_files import TABLE_SUFFIXES, SiteFiles, kind_of
 from floa_app.data.site_images import load_site_images
+from floa_app.data.standardising import KIND, standardised
+from floa_app.data.stored import initial_description
 from floa_app.settings.benchmarks import BENCHMARKS, TABLE_BENCHMARKS, canonical_name
 from floa_app.settings.given import Given, Source
 from floa_app.settings.model import Settings
@@ -52,6 +55,8 @@ def load_data(settings: Settings, stored: Schema | None = None) -> Data:
         raise InputError(
             "site-column is for tables; give other data a folder for each site in sites"
         )
+    if spec.objective == SURVIVAL and data.objective != SURVIVAL:
+        raise InputError("survival needs a table, with label=TIME,EVENT")
     return data
 
 
@@ -63,7 +68,7 @@ def _sites(sites: Source, settings: Settings, stored: Schema | None) -> Data:
 
             return loading.table_data(sources.Sources.read(settings, files), stored)
         if files.kind == "arrays":
-            return load_arrays(settings, files)
+            return _arrays(settings, stored, files)
         return load_site_images(settings, files, stored)
 
 
@@ -72,13 +77,24 @@ def _dataset(settings: Settings, stored: Schema | None) -> Data:
     if is_table(spec):
         with blame("dataset"):
             is_arrays = not spec.benchmark and kind_of(spec.source) == "arrays"
-            return load_arrays(settings) if is_arrays else _table(settings, stored)
+            return _arrays(settings, stored) if is_arrays else _table(settings, stored)
     if spec.test_dataset:
         raise InputError(
             "test-dataset is for tables; put test images in a folder test/ beside train/"
         )
     require_known(str(spec.dataset))
     return load_images(spec, stored)
+
+
+def _arrays(settings: Settings, stored: Schema | None, files: SiteFiles | None = None) -> Data:
+    """They are scaled as the stored run's or the initial model's were, if there is one."""
+    data, earlier = load_arrays(settings, files), stored or initial_description(settings.training)
+    if earlier:
+        how = earlier["preprocessing"]
+        return standardised(data, how) if how.get("kind") == KIND else data
+    is_ours = chooses_recipe(settings) and not settings.training.initial_model
+    wanted = settings.data.standardise if "standardise" in settings.given else is_ours
+    return standardised(data) if wanted and data.sample(1)[0].ndim > 1 else data
 
 
 def require_known(dataset: str) -> None:

@@ -17,6 +17,7 @@ from floa_app.data.arrays import read_arrays
 from floa_app.data.examples import Data, Examples, TensorExamples
 from floa_app.data.image_sets import own_images
 from floa_app.data.site_files import kind_of
+from floa_app.data.standardising import scaled
 from floa_app.settings.given import Source
 from floa_app.support.errors import InputError, blame
 
@@ -83,7 +84,7 @@ def read_own_data(
             raise InputError("it does not exist")
         kind, found = schema["preprocessing"].get("kind"), kind_of(path)
         if found == "arrays":
-            return data_of(read_arrays(path), schema)
+            return data_of(scaled(read_arrays(path), schema["preprocessing"]), schema)
         if kind == "image" and found == "images" and isinstance(path, Path):
             return checked(own_images(path, schema))
         if kind == "table" and found != "images":
@@ -108,6 +109,11 @@ def shown_classes(schema: Schema) -> list[str]:
     """The classes in the user's own spelling."""
     label = schema["preprocessing"].get("targets", [{}])[0]
     return list(label.get("spellings") or schema["classes"])
+
+
+def base_rates(preprocessing: Schema) -> list[float]:
+    """Each class's share of the training rows, if the preprocessing has them."""
+    return list(preprocessing.get("targets", [{}])[0].get("shares", []))
 
 
 def with_raw_targets(schema: Schema) -> Schema:

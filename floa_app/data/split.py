@@ -1,4 +1,7 @@
-"""Deal the training rows to the devices, the auditor and a validation set, with no overlap."""
+"""Deal the training rows to the devices, the auditor and a validation set.
+
+They do not overlap, but for a `borrowed` root, whose rows the devices keep too.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -47,8 +50,13 @@ class SplitPlan:
         labels = groups_of(targets)
         rng = np.random.default_rng(derive_seed(seed, "split"))
         if row_groups is None:
-            return self._of_rows(labels, rng, owners, own_root)
-        return self._of_groups(labels, rng, owners, np.unique(row_groups, return_inverse=True)[1])
+            split = self._of_rows(labels, rng, owners, own_root)
+        else:
+            groups = np.unique(row_groups, return_inverse=True)[1]
+            split = self._of_groups(labels, rng, owners, groups)
+        if self.root == "borrowed" and not own_root:
+            return replace(split, root=_borrowed(split.devices, labels, self.root_size, rng))
+        return split
 
     def _of_groups(
         self, labels: np.ndarray, rng: Generator, owners: np.ndarray | None, groups: np.ndarray
@@ -214,6 +222,23 @@ def _evenly(classes: list[Rows], size: int) -> Rows:
     return np.concatenate(classes)[np.argsort(turns, kind="stable")[:size]]
 
 
+def _borrowed(devices: list[Rows], labels: np.ndarray, size: int, rng: Generator) -> Rows:
+    """Up to `size` rows: from each class in turn, and within a class from each device in turn."""
+    rows = np.concatenate([rng.permutation(own) for own in devices])
+    owners = np.repeat(rng.permutation(len(devices)), [len(own) for own in devices])
+    classes = np.unique(labels[rows], return_inverse=True)[1]
+    order = np.lexsort((owners, _turns(classes * len(devices) + owners)))
+    return np.sort(rows[order[np.argsort(_turns(classes[order]), kind="stable")[:size]]])
+
+
+def _turns(kinds: np.ndarray) -> np.ndarray:
+    """For each item, how many of its kind come before it."""
+    order = np.argsort(kinds, kind="stable")
+    turns = np.empty_like(order)
+    turns[order] = np.arange(len(kinds)) - np.searchsorted(kinds[order], kinds[order])
+    return turns
+
+
 def _two_classes(rows: Rows, labels: np.ndarray, size: int, rng: Generator) -> Rows:
     classes = _by_class(rows, labels)
     return _evenly([classes[i] for i in rng.permutation(len(classes))[:2]], size)
@@ -223,4 +248,7 @@ _ROOTS: dict[str, Callable[[Rows, np.ndarray, int, Generator], Rows]] = {
     "iid": lambda rows, labels, size, rng: rows[:size],
     "all-class": lambda rows, labels, size, rng: _evenly(_by_class(rows, labels), size),
     "two-class": _two_classes,
+    "borrowed": lambda rows, labels, size, rng: rows[
+        :0
+    ],  # it is drawn once the devices have theirs
 }

@@ -12,10 +12,11 @@ import numpy as np
 import torch
 
 from floa_app.assembly.defence import with_trainer_defaults
-from floa_app.assembly.experiment import assemble, counted
+from floa_app.assembly.experiment import counted, resolved
 from floa_app.assembly.plugins import copy_included
 from floa_app.assembly.privacy import require_own_root
-from floa_app.data.examples import Examples
+from floa_app.data.examples import Data, Examples
+from floa_app.data.standardising import KIND, unscaled
 from floa_app.deploy import certificates, membership, templates
 from floa_app.deploy.party import FORMAT_VERSION, Config, Party, Roster
 from floa_app.parties.experiment import Experiment
@@ -29,6 +30,7 @@ from strategies.flower_internals.bundles import hash_of
 
 _SUPERLINK_PORT = 39100
 _ROUND_TIMEOUT = 600.0
+_NO_VALIDATION = {"validation-fraction": 0, "keep-best": False, "calibrate": False, "adapt": False}
 _TAKEN = r"|server|(auditor|device)-\d+"
 _KEY_WAS_SEEN = (
     "Whoever ran this command can read the auditor's sealing.key, and so unmask every update. "
@@ -68,8 +70,8 @@ def create(
         settings = settings.changed(round_timeout=_ROUND_TIMEOUT)
     if split_data and with_nodes:
         require_own_root(settings)
-    settings = completed(settings)
-    experiment = assemble(settings)
+    settings = completed(settings.changed(**_NO_VALIDATION))
+    settings, experiment = resolved(settings)
     settings = with_trainer_defaults(counted(settings, experiment.data), experiment.make_rule())
     server = membership.write_party(
         folder / "server", config.model_copy(update={"data": "test.npz" if split_data else ""})
@@ -86,9 +88,10 @@ def create(
             count = len(rows) if split_data and role == "device" else 0
             party = membership.add(server, roster, name, role, folder, share, site, count)
             if split_data:
-                _write_examples(party.folder / share, data.train, rows)
+                _write_examples(party.folder / share, data, data.train, rows)
     if split_data:
-        _write_examples(server.folder / "test.npz", data.test, np.arange(len(data.test.targets)))
+        tested = np.arange(len(data.test.targets))
+        _write_examples(server.folder / "test.npz", data, data.test, tested)
     return [*data.warnings, *([_KEY_WAS_SEEN] if settings.defence.private and with_nodes else [])]
 
 
@@ -133,7 +136,10 @@ def _write_shared(server: Party, settings: Settings, experiment: Experiment) -> 
     (folder / "approved-apps.txt").write_text(f"{note}{approved}\n", encoding="utf-8")
 
 
-def _write_examples(path: Path, examples: Examples, rows: np.ndarray) -> None:
+def _write_examples(path: Path, data: Data, examples: Examples, rows: np.ndarray) -> None:
+    """As the model takes them. Arrays stay as they came, since a party standardises its own."""
+    if data.preprocessing.get("kind") == KIND:
+        examples = unscaled(examples)
     chosen = torch.from_numpy(rows).to(examples.targets.device)
     inputs, targets = examples.inputs_at(chosen), examples.targets[chosen]
     np.savez(path, inputs=inputs.cpu().numpy(), targets=targets.cpu().numpy())

@@ -6,6 +6,8 @@ from functools import partial
 
 from torch import Tensor, nn
 
+from floa_app.models.tables import linear, tabular
+
 
 class ChannelsLast(nn.Module):
     """Pooling is several times faster on the CPU in this memory order."""
@@ -71,6 +73,8 @@ def _image_shape(shape: Sequence[int]) -> Sequence[int]:
 
 MODELS: dict[str, Callable[..., nn.Module]] = {
     "mlp": mlp,
+    "tabular": tabular,
+    "linear": linear,
     "cnn": cnn,
     "resnet18": resnet18,
     "resnet50": resnet50,

@@ -119,6 +119,7 @@ class Attackers:
             outputs=outputs,
             layers=model.layout.layers,
             with_word=self.data.with_word,
+            objective=self.data.objective,
         )
 
     def check(self) -> None:

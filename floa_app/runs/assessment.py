@@ -1,5 +1,7 @@
 """A closer look at the saved model: each site's own figures, and where the model errs."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -7,19 +9,40 @@ from torch import Tensor
 from floa_app.data.examples import Data
 from floa_app.data.schema import in_own_units, shown_classes, target_names
 from floa_app.data.sites import rows_by_site
+from floa_app.finishing.finish import Finish
 from floa_app.parties.experiment import Experiment
 from floa_app.runs.folder import Line
 from floa_app.training.evaluation import Evaluator
-from floa_app.training.scores import predicted_classes
+from floa_app.training.scores import Threshold, predicted_classes
 from strategies.protocol.global_model import GlobalModel
 
 _MOST_POINTS, _MOST_TARGETS = 2000, 12
 
 
-def assess(experiment: Experiment, test: Evaluator, model: GlobalModel) -> tuple[list[Line], Line]:
-    """The summary's `sites`, and `errors.json`."""
-    outputs = test.kept_outputs(model)
-    return _sites(experiment, test, outputs), _errors(experiment.data, outputs)
+def assess(
+    experiment: Experiment, test: Evaluator, model: GlobalModel, finish: Finish, adapt: bool
+) -> tuple[Line, Line]:
+    """What the summary says of the saved model as `floa predict` uses it, and `errors.json`."""
+    data, outputs = experiment.data, finished_outputs(experiment.data, test, model, finish)
+    test, shared = (
+        replace(test, threshold=finish.threshold),
+        finish.calibration(test.kept_outputs(model)),
+    )
+    found: Line = {"final": test.figures(outputs, data.test.targets)}
+    found |= {"threshold": finish.threshold.value} if finish.threshold else {}
+    found |= {"shared": test.figures(shared, data.test.targets)} if adapt else {}
+    if sites := _sites(experiment, test, outputs):
+        kinds = {name: own.kind for name, own in finish.sites.items()}
+        found["sites"] = [
+            s | {"model": kinds.get(s["name"], "shared")} if adapt else s for s in sites
+        ]
+    return found, _errors(data, outputs, finish.threshold)
+
+
+def finished_outputs(data: Data, test: Evaluator, model: GlobalModel, finish: Finish) -> Tensor:
+    """For each test example, the calibrated output of its own site's model."""
+    rows = dict(zip(data.sites.names if data.sites else (), tested_rows(data), strict=True))
+    return finish.outputs(model, test.kept_outputs(model), rows, test.outputs_at)
 
 
 def tested_rows(data: Data) -> list[Tensor]:
@@ -43,10 +66,10 @@ def _sites(experiment: Experiment, test: Evaluator, outputs: Tensor) -> list[Lin
     ]
 
 
-def _errors(data: Data, outputs: Tensor) -> Line:
+def _errors(data: Data, outputs: Tensor, threshold: Threshold | None) -> Line:
     about, targets = data.description(), data.test.targets
     if data.classes:
-        pairs = torch.stack([targets, predicted_classes(outputs)], dim=1).cpu().numpy()
+        pairs = torch.stack([targets, predicted_classes(outputs, threshold)], dim=1).cpu().numpy()
         found, counts = np.unique(pairs, axis=0, return_counts=True)
         return {"classes": shown_classes(about), "counts": np.c_[found, counts].tolist()}
     if data.objective or outputs.numel() != targets.numel():  # they have another meaning

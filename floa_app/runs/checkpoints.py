@@ -9,6 +9,7 @@ from pathlib import Path
 from torch import Tensor
 
 from floa_app.parties.disk_store import DiskStore
+from floa_app.runs.finish_file import FINISH
 from floa_app.runs.folder import RunFolder
 from floa_app.runs.trail import LogEnd
 from floa_app.support.errors import InputError, blame
@@ -23,6 +24,7 @@ _OF_A_FINISHED_RUN = (
     "summary.json",
     "devices.csv",
     "model.safetensors",
+    FINISH,
     "progress.png",
     "trigger.png",
 )

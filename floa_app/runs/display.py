@@ -1,5 +1,7 @@
 """What a run shows: a bar on a terminal or in a notebook, and the same in lines in a log."""
 
+import shlex
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -11,7 +13,8 @@ from floa_app.parties.experiment import Experiment
 from floa_app.runs.folder import Line, RunFolder
 from floa_app.runs.notebook import LiveLine, bar, in_notebook
 from floa_app.runs.summary import ROOT, evaluation_in
-from floa_app.settings.model import FOLLOWING_THE_DATA, Settings
+from floa_app.settings.model import CHOSEN_FROM_THE_DATA, FOLLOWING_THE_DATA, Settings
+from floa_app.settings.table import literal
 from floa_app.support.spreadsheets import one_line
 from strategies.findings import FINDINGS
 from strategies.results import RoundResult
@@ -62,6 +65,10 @@ class LogDisplay(Display):
         if chosen := [f"{key}={config[key]}" for key in FOLLOWING_THE_DATA if key not in given]:
             data = "your own data" if settings.has_own_data else "a benchmark"
             self.say(f"Defaults for {data}: {' '.join(chosen)}")
+        unusual = settings.unusual().keys() - given
+        if keys := [key for key in CHOSEN_FROM_THE_DATA if key in unusual]:
+            typed = (f"{key}={shlex.quote(literal(config[key]))}" for key in keys)
+            self.say(f"Chosen from the data: {' '.join(typed)}")
         if self._keeps_folder:
             self.say(f"Run folder: {folder.path}")
 
@@ -113,6 +120,14 @@ class LogDisplay(Display):
             f"Finished {summary['rounds']} rounds{skipped} in {summary['seconds']:.1f} s. "
             f"The saved model: {_quality(final)}{_ranking(final, positive)}{_own(final)}"
         )
+        if round_ := summary.get("best-round"):
+            self.say(f"It is that of round {round_}, which had the lowest validation loss.")
+        if summary.get("threshold", 0.5) != 0.5:
+            self.say(f"It says {one_line(positive)} above a probability of {summary['threshold']}.")
+        if kinds := Counter(own["model"] for own in summary.get("sites", []) if "model" in own):
+            counts = ", ".join(f"{kinds[kind]} {kind}" for kind in ("shared", "adapted", "alone"))
+            shared = f"{_quality(summary['shared'])}{_ranking(summary['shared'], positive)}"
+            self.say(f"Each site uses its best model: {counts}. The shared one alone: {shared}")
         self.say(f"Mean of the last evaluations: {_quality(summary)}{_attackers(summary)}")
         if summary.get("epsilon"):
             self.say(f"No device has spent more than ε = {summary['epsilon']:.2f}")
@@ -185,7 +200,7 @@ def _attackers(line: Line) -> str:
 
 def _own(final: Line) -> str:
     """A task's own metrics, where it has no figures of ours but its loss."""
-    if "loss" not in final or final.keys() & {"accuracy", "r2", "perplexity"}:
+    if "loss" not in final or final.keys() & {"accuracy", "r2", "perplexity", "c-index"}:
         return ""
     own = {k: v for k, v in final.items() if v is not None and not k.endswith("loss")}
     return "".join(f", {one_line(name)} {value:.4g}" for name, value in own.items())
@@ -198,6 +213,7 @@ def _on_root_data(line: Line) -> Line:
 def _ranking(line: Line, positive: str) -> str:
     line = line if "loss" in line else _on_root_data(line)
     shown = {"AUROC": line.get("auroc"), "F1": line.get("f1")}
+    shown |= {"average precision": line.get("average-precision")} if positive else {}
     text = "".join(f", {name} {value:.3f}" for name, value in shown.items() if value is not None)
     return f"{text} for the class {one_line(positive)}" if text and positive else text
 
@@ -211,6 +227,8 @@ def _quality(line: Line) -> str:
         return f"accuracy {line['accuracy']:.1f}%{backdoor}"
     if line.get("perplexity") is not None:
         return f"perplexity {line['perplexity']:.1f}"
+    if line.get("c-index") is not None:
+        return f"C-index {line['c-index']:.3f}"
     if line.get("r2") is not None:
         return f"R² {line['r2']:.3f}"
     return "no finite evaluation" if line.get("loss") is None else f"loss {line['loss']:.4g}"

@@ -7,6 +7,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from floa_app.assembly.warnings import warnings_about
+from floa_app.finishing.best import Best
+from floa_app.finishing.finish import Finish, finished
+from floa_app.finishing.validation import Validation
 from floa_app.parties.accounts import SPENT
 from floa_app.parties.disk_store import DiskStore
 from floa_app.parties.experiment import Experiment
@@ -16,6 +19,7 @@ from floa_app.runs.checkpoints import Checkpoint, Checkpoints
 from floa_app.runs.devices import device_rows, suspicion, write_devices
 from floa_app.runs.display import Display
 from floa_app.runs.failures import RunFailure, diverged, failure_of
+from floa_app.runs.finish_file import write_finish
 from floa_app.runs.folder import Line, RunFolder
 from floa_app.runs.model_file import ModelFile
 from floa_app.runs.privacy import RunPrivacy
@@ -54,6 +58,7 @@ class Run:
     devices: list[Line] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     summary: Line = field(default_factory=dict)
+    finish: Finish = field(default_factory=Finish)
     head: trail.LogEnd = field(default_factory=trail.LogEnd)
     _silent_rounds: int = 0
     _of_the_model: Line = field(default_factory=dict)
@@ -130,7 +135,11 @@ class Run:
             )
             model = saved.to(self.experiment.device)
             engine.server.load_state_dict(under("server", start.tensors))
-        evaluate = self.evaluate or measures.evaluation(self.experiment, self._test)
+        if self._best:
+            self._best.load_state_dict(under("best", start.tensors))
+        evaluate = self.evaluate or measures.evaluation(
+            self.experiment, self._test, self._validation
+        )
         misbehaves = None if self.deployed else self.experiment.threats.misbehaves
         last, began = settings.run.num_server_rounds, time.monotonic()
         audit: list[Line] = []
@@ -141,6 +150,8 @@ class Run:
             due = round_ >= settings.run.evaluate_from and round_ % settings.run.evaluate_every == 0
             if due or round_ == last:
                 line = evaluate(model) | line
+                if self._best and not result.skipped:
+                    self._best.consider(round_, model)
             self._record(audit, line, model)
             self._commit(round_, model, engine)
             self._warn(result.warnings)
@@ -154,11 +165,14 @@ class Run:
         self.model = model
         failure = failure_of(self.lines, audit, lambda: evaluate(self.experiment.initial_model))
         if not (failure and failure.kind == "diverged" and self._file.exists):
-            self._file.save(model)
+            self.model = (self._best and self._best.model) or model
+            self._file.save(self.model)
             self._of_the_model = {}
             # A run that resumes at its end has not evaluated its last round, or not as today.
-            is_fresh = self.evaluate or start.round < last
-            self._assess(model, evaluation_in(self.lines[-1]) if is_fresh else evaluate(model))
+            is_fresh = self.evaluate or (start.round < last and self.model is model)
+            self._assess(
+                evaluation_in(self.lines[-1]) if is_fresh else evaluate(self.model), failure
+            )
         return failure
 
     def _record(self, audit: list[Line], line: Line, model: GlobalModel) -> None:
@@ -177,6 +191,7 @@ class Run:
         if always or (every and (last or round_ % every == 0)):
             engine.store.flush()
             tensors = {**model.pack().tensors, **prefixed("server", engine.server.state_dict())}
+            tensors |= prefixed("best", self._best.state_dict()) if self._best else {}
             self.checkpoints.write(round_, tensors, self.head)
         self.checkpoints.thin(every or round_, spec.keep_checkpoints)
 
@@ -190,13 +205,31 @@ class Run:
                 f"no device sent an update in the last {self._silent_rounds} rounds: {cause}"
             )
 
-    def _assess(self, model: GlobalModel, final: Line) -> None:
+    def _assess(self, final: Line, failure: RunFailure | None) -> None:
+        """Finish the model that was just saved, and measure it. `final` is its plain evaluation."""
+        best = {"best-round": self._best.round} if self._best and self._best.model else {}
+        self._of_the_model = {"final": final or None} | best
         if self.evaluate:
-            self._of_the_model = {"final": final or None}
             return
-        sites, errors = assess(self.experiment, self._test, model)
-        self._of_the_model = {"final": final} | ({"sites": sites} if sites else {})
+        spec = self.settings.training
+        if self._validation and (spec.calibrate or spec.adapt) and not failure:
+            suspects = {row["device"] for row in self._device_rows() if row["finding"] == "suspect"}
+            self.finish = finished(
+                self._validation, self.model, suspects, spec.calibrate, spec.adapt
+            )
+            write_finish(self.folder, self.finish)
+        found, errors = assess(self.experiment, self._test, self.model, self.finish, spec.adapt)
+        self._of_the_model |= found | {"final": final | found["final"]}
         self.folder.write("errors.json", errors)
+
+    @cached_property
+    def _validation(self) -> Validation | None:
+        return Validation.of(self.experiment, self._test)
+
+    @cached_property
+    def _best(self) -> Best | None:
+        keeps_best = self.settings.training.keep_best
+        return Best(self._validation) if keeps_best and self._validation else None
 
     @cached_property
     def _test(self) -> Evaluator:

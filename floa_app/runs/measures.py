@@ -1,7 +1,6 @@
 """What is recorded about a round."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from statistics import median_low
 from typing import Any, cast
 
@@ -10,6 +9,7 @@ import torch
 from attacks import Context
 from attacks.backdoors import Backdoor
 from attacks.flips import Relabel
+from floa_app.finishing.validation import Validation
 from floa_app.parties.experiment import Experiment
 from floa_app.training.evaluation import Evaluator
 from floa_app.training.scores import predicted_classes
@@ -102,15 +102,12 @@ def evaluator_of(experiment: Experiment) -> Evaluator:
 
 
 def evaluation(
-    experiment: Experiment, test: Evaluator | None = None
+    experiment: Experiment, test: Evaluator | None = None, validation: Validation | None = None
 ) -> Callable[[GlobalModel], Line]:
     """Measures a model on the test set, and on the validation set if there is one."""
     evaluators = {"": test or evaluator_of(experiment)}
-    if len(experiment.split.validation):
-        rows = torch.from_numpy(experiment.split.validation).to(experiment.device)
-        evaluators["validation-"] = replace(
-            evaluators[""], examples=experiment.data.train, rows=rows
-        )
+    if validation := validation or Validation.of(experiment, evaluators[""]):
+        evaluators["validation-"] = validation.evaluator
     backdoors = [threat for threat in experiment.threats.all if isinstance(threat.attack, Backdoor)]
 
     def evaluate(model: GlobalModel) -> Line:

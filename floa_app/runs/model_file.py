@@ -7,12 +7,13 @@ from typing import Any
 
 from floa_app.data.schema import Schema
 from floa_app.parties.experiment import Experiment
+from floa_app.runs.finish_file import FINISH
 from floa_app.runs.folder import FORMAT_VERSION, RunFolder
 from floa_app.support.files import replacing
 from floa_app.support.tensor_files import serialised
 from strategies.protocol.global_model import GlobalModel
 
-_ABOUT_A_MODEL = ("errors.json", "comparison.json", "trigger.png")
+_ABOUT_A_MODEL = (FINISH, "errors.json", "comparison.json", "trigger.png")
 
 
 @dataclass

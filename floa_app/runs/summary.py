@@ -12,6 +12,7 @@ ROOT = "root-"
 """Begins the name of a figure that auditors measured on their root data, for want of test data."""
 
 _LAST_EVALUATIONS = 10
+_OF_A_MODEL = ("final", "shared", "sites", "best-round", "threshold")
 
 
 def summarise(lines: Sequence[Line], seconds: float, error: str = "") -> Line:
@@ -70,7 +71,7 @@ def of_the_saved_model(summary: Line) -> Line:
     """What a summary says of the saved model, to be kept until another replaces that."""
     if not summary.get("final"):
         return {}
-    kept = {key: summary[key] for key in ("final", "sites") if key in summary}
+    kept = {key: summary[key] for key in _OF_A_MODEL if key in summary}
     return kept | {"model-round": model_round(summary)}
 
 

@@ -1,10 +1,10 @@
 """`floa verify`: find the first line of an audit log that is not as the run wrote it."""
 
-import hashlib
 import json
 from collections.abc import Iterator, Sequence
 
 from floa_app.runs.checkpoints import Checkpoints
+from floa_app.runs.finish_file import FINISH, file_hash
 from floa_app.runs.folder import Line, RunFolder
 from floa_app.runs.panels import Panels, plain_key
 from floa_app.runs.signed_rounds import Signatures, unproved
@@ -56,16 +56,18 @@ def _check_model(folder: RunFolder, lines: Sequence[Line]) -> list[str]:
     if not (path := folder.path / "model.safetensors").exists():
         return []
     rounds = {line["model"]: line["round"] for line in lines if isinstance(line.get("model"), str)}
-    with path.open("rb") as file:
-        found = hashlib.file_digest(file, "sha256").hexdigest()
-    summary = folder.summary()
+    found, summary = file_hash(path), folder.summary()
     is_the_last = _has_ended(folder) and summary.get("final") and "model-round" not in summary
     if rounds and (is_the_last or summary.get("status") == "finished"):
-        if lines[-1].get("model") != found:
-            raise RunError(f"{path.name} is not the model that the log's last line names")
+        round_ = summary.get("best-round", lines[-1]["round"])
+        if not any(line["round"] == round_ and line.get("model") == found for line in lines):
+            where = f"round {round_}" if "best-round" in summary else "last line"
+            raise RunError(f"{path.name} is not the model that the log's {where} names")
     elif found not in rounds:
         return [f"Not proved: that {path.name} is this run's, since the log does not name it."]
-    return [f"{path.name} is the model of round {rounds[found]}, by the hash in the log."]
+    doubts = [f"Not proved: {FINISH}, which was made after the log ended."]
+    proved = f"{path.name} is the model of round {rounds[found]}, by the hash in the log."
+    return [proved, *(doubts if folder.size(FINISH) else [])]
 
 
 def _has_ended(folder: RunFolder) -> bool:

@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-_AS_IT_WAS: dict[str, Any] = {"weighting": "equal"}
+_AS_IT_WAS: dict[str, Any] = {"weighting": "equal"} | dict.fromkeys(
+    ("standardise", "keep-best", "calibrate", "adapt"), False
+)
 
 
 def from_version_1(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -12,7 +12,18 @@ from floa_app.settings.specs import DataSpec, DefenceSpec, RunSpec, ThreatSpec, 
 
 FOLLOWING_THE_DATA = ("attack", "strategy", "fraction-train", "weighting")
 """Settings whose default depends on the data. Their fields have a benchmark's."""
-_MAY_BE_EMPTY = (*FOLLOWING_THE_DATA, "alpha")  # since `flwr run` sends a value for every one
+CHOSEN_FROM_THE_DATA = (
+    *("model", "hidden-size", "standardise", "num-server-rounds", "local-steps", "batch-size"),
+    *("server-optimizer", "server-optimizer-options", "root", "root-size"),
+    *("validation-fraction", "keep-best", "calibrate", "adapt"),
+)
+"""Likewise, but on own data these are chosen only once it has been read."""
+# Since `flwr run` sends a value for every setting.
+_MAY_BE_EMPTY = (*FOLLOWING_THE_DATA, *CHOSEN_FROM_THE_DATA, "alpha")
+_OF_A_RECIPE = frozenset(
+    {"learning-rate", "local-steps", "local-epochs", "batch-size", "trainer", "trainer-options"}
+    | {"server-learning-rate", "server-optimizer", "server-optimizer-options"}
+)
 
 
 class _Flat(RunSpec, ThreatSpec, DefenceSpec, TrainingSpec, DataSpec):
@@ -49,6 +60,11 @@ class Settings:
         """Whether any of the run's data is the user's own, and so what it stores is private."""
         return self.has_own_data or bool(self.data.test_dataset or self.data.root_dataset)
 
+    @property
+    def has_own_recipe(self) -> bool:
+        """Whether the user gave a rate, steps, a batch size, a trainer or a server optimiser."""
+        return bool(self.given & _OF_A_RECIPE)
+
     def values(self) -> dict[str, Any]:
         """Every setting by its flat name, as the specs hold it."""
         specs = self.data, self.training, self.defence, self.threat, self.run
@@ -75,6 +91,11 @@ class Settings:
             if section != "given"
         }
         return Settings(**specs, given=self.given.union(flat))
+
+    def with_defaults(self, defaults: Mapping[str, Scalar]) -> "Settings":
+        """A copy with these values for the settings that were not given, as their defaults."""
+        unset = {key: value for key, value in defaults.items() if key not in self.given}
+        return replace(self.changed(**unset), given=self.given)
 
 
 def _is_unset(key: str, value: object) -> bool:
@@ -112,8 +133,7 @@ def validate(values: Mapping[str, Any], deployed: bool = False) -> Settings:
         defaults["attack"] = "none"
     if settings.data.has_sites or deployed:
         defaults |= {"fraction-train": 1, "weighting": "rows"}
-    unset = {key: value for key, value in defaults.items() if key not in settings.given}
-    return replace(settings.changed(**unset), given=settings.given)
+    return settings.with_defaults(defaults)
 
 
 def flower_defaults() -> dict[str, Scalar]:

@@ -52,7 +52,10 @@ class DataSpec(Spec):
         _PROBLEM,
     )
     label: Names = setting(
-        "", "The column to predict; for a regression, several with commas between.", _PROBLEM
+        "",
+        "The column to predict. A regression may have several, and `survival` the time and then "
+        "the event, with commas between.",
+        _PROBLEM,
     )
     test_dataset: OptionalData = optional(
         "", "Data to test on. Without it, a fifth is set aside.", _SIMULATED, _PROBLEM
@@ -81,12 +84,13 @@ class DataSpec(Spec):
         _SIMULATED,
         _PROBLEM,
     )
-    objective: Annotated[Literal["auto", "classification", "regression", "next-word"], AS_WORD] = (
-        setting(
-            "auto",
-            "`classification`, `regression`, `next-word`, or `auto` to tell from a table's label.",
-            _PROBLEM,
-        )
+    objective: Annotated[
+        Literal["auto", "classification", "regression", "survival", "next-word"], AS_WORD
+    ] = setting(
+        "auto",
+        "`classification`, `regression`, `survival`, `next-word`, or `auto` to tell from a "
+        "table's label.",
+        _PROBLEM,
     )
     positive_class: Annotated[str | None, AS_TEXT] = optional(
         "", "Of two classes, the one that the figures speak of. By default the rarer."
@@ -119,6 +123,9 @@ class DataSpec(Spec):
     image_size: OptionalInt = optional(
         0, "Crop and scale images to this side; 0 keeps them.", _PROBLEM, ge=0, le=4096
     )
+    standardise: bool = setting(
+        False, "Centre and scale each feature or channel of arrays.", _SIMULATED, _PROBLEM
+    )
     validation_fraction: Float = setting(
         0.0, "The share of the training data that is set aside for validation.", ge=0, lt=1
     )
@@ -126,8 +133,10 @@ class DataSpec(Spec):
         "iid", "How examples are dealt to devices: `iid`, `dirichlet` or `two-class`."
     )
     concentration: Float = setting(0.5, "Of the Dirichlet split. Smaller is more skewed.", gt=0)
-    root: Annotated[Literal["partition", "iid", "two-class", "all-class"], AS_WORD] = setting(
-        "iid", "The auditor's data: `iid`, `partition`, `two-class` or `all-class`."
+    root: Annotated[Literal["partition", "iid", "two-class", "all-class", "borrowed"], AS_WORD] = (
+        setting(
+            "iid", "The auditor's data: `iid`, `partition`, `two-class`, `all-class` or `borrowed`."
+        )
     )
     root_size: Int = setting(100, "Root examples, unless the split decides their number.", ge=1)
 
@@ -155,7 +164,8 @@ class TrainingSpec(Spec):
     task_options: Options = setting("", "`key=value` pairs for the task's factory.", _PROBLEM)
     model: Code = setting(
         "mlp",
-        "`mlp`, `cnn`, `resnet18`, `resnet50`, `hf:NAME`, `timm:NAME` or `module:factory`.",
+        "`mlp`, `tabular`, `linear`, `cnn`, `resnet18`, `resnet50`, `hf:NAME`, `timm:NAME` or "
+        "`module:factory`.",
         _AGREED,
         _PROBLEM,
     )
@@ -169,7 +179,9 @@ class TrainingSpec(Spec):
         ge=0,
         le=1024,
     )
-    hidden_size: Int = setting(64, "Hidden units of the MLP.", _AGREED, _PROBLEM, ge=1, le=1 << 20)
+    hidden_size: Int = setting(
+        64, "Hidden units of `mlp` and `tabular`.", _AGREED, _PROBLEM, ge=1, le=1 << 20
+    )
     initial_model: OptionalPath = optional(
         "", "A safetensors file, or a run's folder, to start from.", _PROBLEM
     )
@@ -227,10 +239,26 @@ class TrainingSpec(Spec):
     server_learning_rate: Float = setting(
         1.0, "μ, the factor on the aggregated step.", gt=0, le=1e6
     )
-    server_optimizer: Annotated[Literal["sgd", "momentum", "adam", "yogi"], AS_WORD] = setting(
-        "sgd", "What the server does with that step first: `sgd`, `momentum`, `adam` or `yogi`."
+    server_optimizer: Annotated[
+        Literal["sgd", "momentum", "adam", "annealed-adam", "yogi"], AS_WORD
+    ] = setting(
+        "sgd",
+        "What the server does with that step first: `sgd`, `momentum`, `adam`, `annealed-adam` "
+        "or `yogi`.",
     )
     server_optimizer_options: Options = setting("", "`key=value` pairs for that optimiser.")
+    keep_best: bool = setting(
+        False, "Save the model with the lowest validation loss, and not the last.", _SIMULATED
+    )
+    calibrate: bool = setting(
+        False,
+        "Fit the saved model's probabilities and decision threshold on the validation data.",
+        _SIMULATED,
+        _MAY_CHANGE,
+    )
+    adapt: bool = setting(
+        False, "After the rounds, each site also gets a model of its own.", _SIMULATED, _MAY_CHANGE
+    )
 
 
 class DefenceSpec(Spec):

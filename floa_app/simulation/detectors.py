@@ -9,12 +9,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from floa_app.assembly.experiment import assemble
+from floa_app.assembly.experiment import assemble, resolved
 from floa_app.assembly.plugins import find, make_own_code_importable
 from floa_app.data.cache import cache_folder
 from floa_app.parties.experiment import Experiment
 from floa_app.runs.display import Display
-from floa_app.settings.model import Settings, validate
+from floa_app.settings.model import CHOSEN_FROM_THE_DATA, Settings, validate
 from floa_app.simulation.detector_training import train_detector
 from floa_app.support.files import make_folder, replacing
 from floa_app.training.network import seeded
@@ -34,7 +34,10 @@ _NOT_OF_A_CLEAN_RUN = (
     "output",
     "resume",
     "checkpoint",
-    "keep",
+    "keep-checkpoints",
+    "keep-best",
+    "calibrate",
+    "adapt",
     "lying",
     "observe",
 )
@@ -51,7 +54,8 @@ def with_detector(settings: Settings, display: Display) -> Settings:
     """The settings with a detector, if they need one. It is trained unless it is cached."""
     if not needs_detector(settings):
         return settings
-    assemble(settings.changed(strategy="fedavg", strategy_options=""))  # bad input fails first
+    plain = resolved(settings.changed(strategy="fedavg", strategy_options=""))[0]
+    settings = settings.changed(**plain.as_config(CHOSEN_FROM_THE_DATA))
     kept = {k: v for k, v in settings.values().items() if not k.startswith(_NOT_OF_A_CLEAN_RUN)}
     rounds = min(settings.run.num_server_rounds, _CLEAN_ROUNDS)
     clean = validate(kept).changed(strategy="fedavg", attack="none", num_server_rounds=rounds)

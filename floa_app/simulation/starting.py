@@ -4,7 +4,7 @@ import time
 
 from floa_app.assembly.classes import with_positive_class
 from floa_app.assembly.defence import with_trainer_defaults
-from floa_app.assembly.experiment import assemble
+from floa_app.assembly.experiment import resolved
 from floa_app.runs.display import Display
 from floa_app.runs.folder import Line, RunFolder
 from floa_app.runs.loop import Run
@@ -25,7 +25,7 @@ def prepare(settings: Settings, display: Display) -> Run:
     if folder.exists():
         settings, experiment = reopened(folder, resumed_settings(settings, folder))
     else:
-        experiment = assemble(settings := with_detector(settings, display))
+        settings, experiment = resolved(with_detector(settings, display))
     settings = with_trainer_defaults(settings, experiment.make_rule())
     settings = with_positive_class(settings, experiment.data)
     facts = facts_about(experiment.data)

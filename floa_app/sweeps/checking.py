@@ -5,11 +5,13 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from floa_app.assembly.choices import choices_for
 from floa_app.assembly.experiment import assemble_on, check_before_data
 from floa_app.assembly.plugins import make_own_code_importable
 from floa_app.assembly.privacy import require_own_root
 from floa_app.assembly.problem import Problem, check_names, load_problem
 from floa_app.assembly.warnings import warnings_about
+from floa_app.data.choosing import chooses_recipe, table_model
 from floa_app.settings.fields import Trait
 from floa_app.settings.model import Settings, keys_of
 from floa_app.simulation.detectors import needs_detector
@@ -55,7 +57,8 @@ def _check_settings(settings: Settings) -> None:
 
 
 def _problem_key(settings: Settings) -> str:
-    return json.dumps(settings.as_config(_OF_A_PROBLEM))
+    choice = table_model(settings, 0, False), chooses_recipe(settings)
+    return json.dumps([settings.as_config(_OF_A_PROBLEM), choice])
 
 
 class _Loader:
@@ -81,4 +84,6 @@ def _check_data(study: str, settings: Settings, load: _Loader) -> list[str]:
     require_own_root(settings)
     if needs_detector(settings):  # it is trained when the cell runs
         settings = settings.changed(strategy="fedavg", strategy_options="")
-    return warnings_about(settings, assemble_on(settings, load(settings)))
+    problem = load(settings)
+    settings = settings.with_defaults(choices_for(settings, problem.data))
+    return warnings_about(settings, assemble_on(settings, problem))

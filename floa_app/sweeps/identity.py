@@ -19,7 +19,7 @@ from floa_app.data.site_files import kind_of
 from floa_app.pretrained.opening import is_pretrained
 from floa_app.settings.fields import Trait
 from floa_app.settings.given import Given
-from floa_app.settings.model import Settings, keys_of
+from floa_app.settings.model import CHOSEN_FROM_THE_DATA, Settings, keys_of
 from floa_app.support.errors import blame
 from floa_app.sweeps.algorithms import NAMING_AN_ALGORITHM, algorithm_hash
 
@@ -39,6 +39,9 @@ class Keys:
         # Leaving out defaults keeps a key the same when a later release adds a setting.
         unusual = settings.unusual().items()
         chosen = {k.replace("-", "_"): own for k, own in unusual if k not in NO_PART_OF_A_RESULT}
+        if settings.has_own_data:  # where a setting that is unset means another run
+            chosen |= {key: "" for key in CHOSEN_FROM_THE_DATA if key not in settings.given}
+            chosen |= {} if settings.has_own_recipe else {"recipe": ""}
         files = [self._digest(own, settings) for own in (*self.code(settings), *_inputs(settings))]
         files += [own.identity[0] for own in _objects(settings)]
         text = json.dumps([study, chosen, files], sort_keys=True)

@@ -1,7 +1,7 @@
 """Measure a model on examples that nobody trains on."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor
 from floa_app.data.examples import Examples
 from floa_app.training.network import Network, seeded
 from floa_app.training.recipe import Recipe
-from floa_app.training.scores import BY_OBJECTIVE, class_scores, r_squared
+from floa_app.training.scores import BY_OBJECTIVE, Threshold, class_scores, r_squared
 from strategies.protocol.global_model import GlobalModel
 
 Metrics = Callable[[Tensor, Tensor], Mapping[str, float]]
@@ -30,6 +30,7 @@ class Evaluator:
     metrics: Metrics | None = None
     objective: str = ""
     positive: int = 1
+    threshold: Threshold | None = None
     _last: tuple[GlobalModel, Tensor] | None = field(default=None, init=False)
 
     @cached_property
@@ -49,6 +50,10 @@ class Evaluator:
             inputs = map(change, pieces) if change else pieces
             return torch.cat([self.network.predict(model, piece) for piece in inputs])
 
+    def outputs_at(self, model: GlobalModel, positions: Tensor) -> Tensor:
+        """For only some of its rows."""
+        return replace(self, rows=self.rows[positions]).outputs(model)
+
     def kept_outputs(self, model: GlobalModel) -> Tensor:
         """A run's last model is asked for again, and a pass can take minutes."""
         if self._last is None or self._last[0] is not model:
@@ -61,7 +66,9 @@ class Evaluator:
     def figures(self, outputs: Tensor, targets: Tensor) -> dict[str, Any]:
         measured: dict[str, Any] = {"loss": float(self.recipe.mean_loss(outputs, targets))}
         if self.num_classes:
-            measured |= class_scores(outputs, targets, self.num_classes, self.positive)
+            measured |= class_scores(
+                outputs, targets, self.num_classes, self.positive, self.threshold
+            )
         elif self.objective in BY_OBJECTIVE:
             measured |= BY_OBJECTIVE[self.objective](outputs, targets)
         elif not self.objective:

@@ -6,15 +6,29 @@ evaluation. The tests compare the two.
 
 import math
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from floa_app.training.survival import survival_scores
 
-def predicted_classes(outputs: Tensor) -> Tensor:
-    """The largest output's class; a lone output is the logit of class 1."""
+_BINS = 10
+
+
+class Threshold(NamedTuple):
+    """Of two classes, the `positive` one is predicted where its probability is above `value`."""
+
+    positive: int
+    value: float
+
+
+def predicted_classes(outputs: Tensor, threshold: Threshold | None = None) -> Tensor:
+    """The largest output's class, unless a threshold decides. A lone one is class 1's logit."""
+    if threshold:
+        is_above = torch.from_numpy(probabilities(outputs)[:, threshold.positive] > threshold.value)
+        return torch.where(is_above, threshold.positive, 1 - threshold.positive).to(outputs.device)
     outputs = outputs.reshape(len(outputs), -1)
     return outputs.argmax(dim=1) if outputs.shape[1] > 1 else (outputs[:, 0] > 0).long()
 
@@ -27,10 +41,17 @@ def probabilities(outputs: Tensor) -> np.ndarray:
 
 
 def class_scores(
-    outputs: Tensor, targets: Tensor, num_classes: int, positive: int = 1
+    outputs: Tensor,
+    targets: Tensor,
+    num_classes: int,
+    positive: int = 1,
+    threshold: Threshold | None = None,
 ) -> dict[str, Any]:
-    """Of two classes, AUROC and F1 are the `positive` one's. Of more, they are means over all."""
-    predicted, actual = predicted_classes(outputs).cpu().numpy(), targets.cpu().numpy()
+    """Of two classes, the figures speak of the `positive` one. Of more, they are means over all.
+
+    The calibration error is then that of the likeliest class's probability.
+    """
+    predicted, actual = predicted_classes(outputs, threshold).cpu().numpy(), targets.cpu().numpy()
     right, total, said = (
         np.bincount(own, minlength=num_classes)[:num_classes].tolist()
         for own in (actual[predicted == actual], actual, predicted)
@@ -38,13 +59,19 @@ def class_scores(
     counted = [positive] if num_classes == 2 else range(num_classes)
     chances = probabilities(outputs)
     ranked = [c for c in counted if 0 < total[c] < len(actual) and c < chances.shape[1]]
+    rankings = [_ranking(chances[:, c], actual == c) for c in ranked]
+    meant = np.full(len(actual), positive) if num_classes == 2 else chances.argmax(axis=1)
     return {
         "accuracy": 100 * sum(right) / len(actual),
         "class-accuracy": [
             round(100 * r / t, 2) if t else None for r, t in zip(right, total, strict=True)
         ],
-        "auroc": _mean([_auroc(chances[:, c], actual == c) for c in ranked]),
+        "auroc": _mean([auroc for auroc, _ in rankings]),
         "f1": _mean([2 * right[c] / both for c in counted if (both := total[c] + said[c])]),
+        "average-precision": _mean([precision for _, precision in rankings]),
+        "calibration-error": _miscalibration(
+            chances[np.arange(len(meant)), meant], actual == meant
+        ),
     }
 
 
@@ -87,16 +114,31 @@ def word_scores(outputs: Tensor, targets: Tensor) -> dict[str, Any]:
     return {"perplexity": float((total / count).exp())}
 
 
-BY_OBJECTIVE = {"labels": label_scores, "mask": mask_scores, "next-word": word_scores}
+BY_OBJECTIVE = {
+    "labels": label_scores,
+    "mask": mask_scores,
+    "next-word": word_scores,
+    "survival": survival_scores,
+}
 
 
-def _auroc(chances: np.ndarray, members: np.ndarray) -> float:
-    """How often a member ranks above another example. A tie counts half."""
+def _ranking(chances: np.ndarray, members: np.ndarray) -> tuple[float, float]:
+    """AUROC, in which a tie counts half, and the average precision."""
+    if np.isnan(chances).any():
+        return math.nan, math.nan
+    own, others = np.sort(chances[members]), np.sort(chances[~members])
+    below, up_to = np.searchsorted(others, own, "left"), np.searchsorted(others, own, "right")
+    found = len(own) - np.searchsorted(own, own)
+    precisions = found / (found + len(others) - below)
+    return float((below + up_to).sum() / (2 * len(own) * len(others))), float(precisions.mean())
+
+
+def _miscalibration(chances: np.ndarray, came_true: np.ndarray) -> float:
+    """The mean gap between probability and frequency, in ten bins of equal width."""
     if np.isnan(chances).any():
         return math.nan
-    own, others = np.sort(chances[members]), np.sort(chances[~members])
-    below = np.searchsorted(others, own, "left") + np.searchsorted(others, own, "right")
-    return float(below.sum() / (2 * len(own) * len(others)))
+    bins = (chances * _BINS).astype(int).clip(max=_BINS - 1)
+    return float(np.abs(np.bincount(bins, chances - came_true)).sum() / len(chances))
 
 
 def _mean(values: list[float]) -> float | None:

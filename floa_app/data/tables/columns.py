@@ -1,7 +1,7 @@
 """How one column becomes a model's inputs or targets. It is saved with the model."""
 
 from collections.abc import Sequence
-from itertools import repeat
+from itertools import pairwise, repeat
 
 import numpy as np
 import pandas as pd
@@ -34,16 +34,29 @@ class Column(BaseModel):
     text: bool | None = None
     """As an input it is the text itself. As a target it is the text's length, which only sorts
     the examples of next-word training into groups."""
+    knots: list[float] | None = None
+    """Between each two of these values, one more input rises from 0 to `height`."""
+    height: float | None = None
+    flags_missing: bool | None = None
+    """Whether a last input is 1 for a missing value."""
+    centres: list[float] | None = None
+    """What is subtracted from each of its inputs. Those of a missing value stay 0."""
+    shares: list[float] | None = None
+    """For a label, roughly each class's share of the training rows."""
 
     @property
     def width(self) -> int:
         if self.categories is not None:
             return len(self.categories)
-        return 1 + len(self.used_waves)
+        return 1 + len(self.used_waves) + len(self.pieces) + bool(self.flags_missing)
 
     @property
     def used_waves(self) -> Sequence[int]:
         return range(2 * len(self.cycles or ())) if self.waves is None else self.waves
+
+    @property
+    def pieces(self) -> list[tuple[float, float]]:
+        return list(pairwise(self.knots or ()))
 
     @property
     def shown_categories(self) -> list[str]:
@@ -75,8 +88,16 @@ class Column(BaseModel):
 
     def encode(self, cells: Cells) -> np.ndarray:
         if self.categories is not None:
-            return self.codes(cells)[:, None] == np.arange(len(self.categories))
-        values = self.values(cells)
-        waves = [wave for k, wave in enumerate(self.all_waves(values)) if k in self.used_waves]
-        inputs = np.array([(values - self.mean) / self.std, *waves]).T
+            inputs = self.codes(cells)[:, None] == np.arange(len(self.categories))
+        else:
+            inputs = self.uncentred(self.values(cells))
+        inputs = inputs - np.array(self.centres, np.float32) if self.centres else inputs
         return np.where(np.isnan(inputs), 0, inputs)
+
+    def uncentred(self, values: np.ndarray) -> np.ndarray:
+        """The inputs for these numbers, with NaN where one is missing."""
+        waves = [wave for k, wave in enumerate(self.all_waves(values)) if k in self.used_waves]
+        height = self.height or 1.0
+        pieces = [height * ((values - low) / (high - low)).clip(0, 1) for low, high in self.pieces]
+        flags = [np.isnan(values)] if self.flags_missing else []
+        return np.array([(values - self.mean) / self.std, *waves, *pieces, *flags]).T

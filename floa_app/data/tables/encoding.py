@@ -14,6 +14,7 @@ from floa_app.data.tables.cells import Cells, Conventions, any_of
 from floa_app.data.tables.columns import Column
 from floa_app.data.tables.files import Sheet
 from floa_app.data.tables.headers import Header
+from floa_app.data.tables.survival import times_and_events
 from floa_app.data.texts import TEXT_BYTES, as_bytes
 from floa_app.support.errors import InputError
 from floa_app.support.memory import require_memory
@@ -30,6 +31,10 @@ class TableEncoding(BaseModel):
     """Rows that agree in these columns stay on one side of every split."""
     keeps_totals: bool | None = None
     """Whether rows of totals are examples in training, as they were in the first release."""
+    made_for: Literal["tabular", "linear"] | None = None
+    """The model for which the inputs were shaped."""
+    survival: bool | None = None
+    """Whether the targets are a time and an event."""
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -58,7 +63,9 @@ class TableEncoding(BaseModel):
     def examples(self, cells: Cells) -> TensorExamples:
         require_columns(cells, self.targets)
         for column in (own for own in self.targets if not own.text):
-            require_labels(cells, column.name, bool(self.classes))
+            require_labels(cells, column.name, bool(self.classes or self.survival))
+        if self.survival:
+            return TensorExamples(self.inputs(cells), times_and_events(cells, self.targets))
         if not self.classes:
             return TensorExamples(self.inputs(cells), _side_by_side(cells, self.targets))
         codes = self.targets[0].codes(cells)

@@ -27,10 +27,12 @@ class Fitter:
 
     def fit(self, rows: np.ndarray, names: Sequence[str]) -> TableEncoding:
         """`names` are the columns to take as inputs."""
+        is_survival = self.settings.data.objective == "survival"
         encoding = TableEncoding(
             features=self._features(rows, names),
             targets=[self._target(name, rows) for name in self.labels],
             not_missing=names_in(self.settings.data.not_missing) or None,
+            survival=is_survival or None,
         )
         if len(encoding.classes) == 1:
             raise InputError(
@@ -69,6 +71,8 @@ class Fitter:
         objective, name = self.settings.data.objective, self.labels[0]
         if objective == "classification" and len(self.labels) > 1:
             raise InputError("a classification takes one label column")
+        if objective == "survival" and len(self.labels) != 2:
+            raise InputError("survival takes two label columns: label=TIME,EVENT")
         if objective != "auto" or len(self.labels) > 1:
             return objective == "classification"
         is_numeric = self.stack.census(name).is_numeric
@@ -98,6 +102,8 @@ class Fitter:
     def _target(self, name: str, rows: np.ndarray) -> Column:
         if self.settings.data.objective == "next-word":
             return self._numbers(Column(name=name, text=True), rows)
+        if self.classes is None and self.settings.data.objective == "survival":
+            return Column(name=name, title=self.stack.title(name), unit=self._unit(name))
         if self.classes is None:
             return self._numbers(Column(name=name, unit=self._unit(name)), rows)
         self.stack.warnings += advice.on_classes(self.stack, name, self.classes)

@@ -3,7 +3,8 @@
 import numpy as np
 import torch
 
-from floa_app.data.examples import Data, concatenated
+from floa_app.data.choosing import table_model
+from floa_app.data.examples import SURVIVAL, Data, concatenated
 from floa_app.data.names import listed
 from floa_app.data.schema import Schema
 from floa_app.data.sites import Division
@@ -13,6 +14,7 @@ from floa_app.data.tables.fitting import Fitter
 from floa_app.data.tables.groups import groups_in, keys_of
 from floa_app.data.tables.pruning import Pruning
 from floa_app.data.tables.screening import Screened, Screening, outcomes_of
+from floa_app.data.tables.shaping import Shaping
 from floa_app.data.tables.sources import Sources
 from floa_app.data.tables.stack import Stack
 from floa_app.support.errors import InputError
@@ -48,6 +50,9 @@ def _fitted(sources: Sources) -> Data:
     if not encoding.features:
         causes = [own for own in stack.warnings if own.startswith("Left out")]
         raise InputError(" ".join(["no column is left to predict from.", *causes]))
+    is_regression = not (encoding.classes or encoding.survival)
+    if model := table_model(sources.settings, len(division.kept), is_regression):
+        encoding = Shaping(stack, division.kept, division.groups).of(encoding, model)
     return _encoded(sources, stack, encoding, division)
 
 
@@ -76,6 +81,7 @@ def _encoded(sources: Sources, stack: Stack, encoding: TableEncoding, division: 
             )
     if encoding.groups and {*encoding.groups} <= {*tested.columns}:
         stack.warnings += _on_groups(stack, tested, encoding.groups, division)
+    next_word = "next-word" if settings.data.objective == "next-word" else ""
     return Data(
         train,
         held,
@@ -83,7 +89,7 @@ def _encoded(sources: Sources, stack: Stack, encoding: TableEncoding, division: 
         encoding.model_dump(exclude_none=True),
         sites,
         warnings=tuple(stack.warnings),
-        objective="next-word" if settings.data.objective == "next-word" else "",
+        objective=SURVIVAL if encoding.survival else next_word,
         row_groups=None if division.groups is None else division.groups[division.kept],
     )
 

@@ -3,13 +3,12 @@
 That is a run that never finished, and a detector. The rules of those releases live here alone.
 """
 
-import json
 from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
-import safetensors
 
+from floa_app.data.choosing import detector_layers
 from floa_app.data.examples import Data
 from floa_app.data.loading import is_table, load_data
 from floa_app.data.schema import Schema
@@ -20,7 +19,6 @@ from floa_app.data.tables.fitting import Fitter
 from floa_app.data.tables.loading import table_data
 from floa_app.data.tables.sources import Sources
 from floa_app.settings.model import Settings
-from floa_app.settings.specs import DefenceSpec
 from floa_app.support.errors import InputError
 
 
@@ -85,7 +83,7 @@ def fitting_detector(data: Data, settings: Settings) -> Data:
     A detector knows the shapes of its model and nothing else. No reading is taken that would bring
     back a column or a rare category's name that today's leaves out.
     """
-    width = _width_in_detector(settings.defence)
+    width = next((shape[-1] for shape in detector_layers(settings.defence).values()), None)
     if width in (None, data.sample(1)[0].shape[-1]) or settings.training.initial_model:
         return data
     for version in (2, 1):
@@ -94,20 +92,6 @@ def fitting_detector(data: Data, settings: Settings) -> Data:
             if schema["input-shape"] == [width] and not _withholds(data, schema):
                 return replace(load_data(settings, schema), warnings=data.warnings)
     return data
-
-
-def _width_in_detector(spec: DefenceSpec) -> int | None:
-    """How many inputs the first layer of the detector's model takes, if there is one."""
-    if not (path := spec.detector_file):
-        return None
-    # The rule itself says what is wrong with a file that it cannot use.
-    with (
-        suppress(OSError, LookupError, ValueError, safetensors.SafetensorError),
-        safetensors.safe_open(str(path), "pt") as file,
-    ):
-        layers = json.loads((file.metadata() or {})["floa"])["layers"]
-        return int(next(iter(layers.values()))[-1])
-    return None
 
 
 def _withholds(data: Data, schema: Schema) -> bool:

@@ -40,6 +40,7 @@ def given(sources: Sources, stored: Schema | None) -> TableEncoding | None:
             f"the label is {listed(sources.labels)}, and {_owner(settings)} has {listed(labels)}"
         )
     objective = "classification" if encoding.classes else "regression"
+    objective = "survival" if encoding.survival else objective
     if settings.data.objective not in ("auto", "next-word", objective):
         raise InputError(
             f"objective is {settings.data.objective}, and {_owner(settings)} a {objective}"

@@ -1,0 +1,109 @@
+"""The model and the recipe for own data. docs/recipe.md gives the reasons for each.
+
+They follow from counts that a deployment knows too: training rows, inputs and classes.
+"""
+
+import math
+
+import safetensors
+
+from floa_app.assembly.plugins import find
+from floa_app.data.choosing import chooses_recipe, may_choose
+from floa_app.data.examples import Data
+from floa_app.data.standardising import KIND
+from floa_app.data.stored import model_file_in
+from floa_app.settings.fields import Scalar
+from floa_app.settings.model import Settings
+from floa_app.support.errors import InputError
+from strategies.rules import RULES
+from strategies.rules.cone import ConeAudit
+
+Choices = dict[str, Scalar]
+
+_BATCH = 512
+_ROUNDS = {"linear": 60, "tabular": 150, "mlp": 150}
+_LARGEST_RATES = {"linear": 0.1, "tabular": 0.01, "mlp": 0.03}
+_RATES = {"linear": 0.6, "tabular": 0.25, "mlp": 0.1}  # over the root of the number of inputs
+_PENALTIES = {"linear": 10.0, "tabular": 3.0, "mlp": 1.0}  # on half the squared weights, in rows
+_SMALL_TABLE, _SMALL_LAYER = 300, 16
+_VALIDATION, _FEWEST_TO_VALIDATE = 0.1, 100
+_BORROWED, _BORROWED_A_CLASS = 200, 8
+
+
+def choices_for(settings: Settings, data: Data) -> Choices:
+    """What `Settings.with_defaults` should take, once the data has been read."""
+    if not settings.has_own_data or settings.defence.privacy_epsilon:
+        return {}
+    rows = len(data.train.targets) - data.root_examples
+    chosen = _model(settings, data, rows) if may_choose(settings) else {}
+    if chooses_recipe(settings := settings.with_defaults(chosen)):
+        chosen |= _recipe(settings, data, rows)
+    return chosen | _root(settings, data, rows) | _validation(settings, data, rows)
+
+
+def require_validation(settings: Settings) -> None:
+    """Refuse the settings that need validation rows or sites, where there are none."""
+    spec = settings.training
+    wanted = {"keep-best": spec.keep_best, "calibrate": spec.calibrate, "adapt": spec.adapt}
+    for key in filter(wanted.get, wanted):
+        if settings.defence.privacy_epsilon:
+            raise InputError(f"{key} would use the devices' rows outside privacy-epsilon")
+        if not settings.data.validation_fraction:
+            raise InputError(f"{key} needs validation rows; set validation-fraction, such as 0.1")
+    if spec.adapt and not settings.data.has_sites:
+        raise InputError("adapt needs sites or site-column")
+
+
+def _model(settings: Settings, data: Data, rows: int) -> Choices:
+    chosen: Choices = {"standardise": data.preprocessing.get("kind") == KIND}
+    if model := data.preprocessing.get("made_for"):
+        chosen["model"] = model
+    if model == "tabular" and (path := settings.training.initial_model):
+        with safetensors.safe_open(model_file_in(path), "pt") as file:
+            chosen["hidden-size"] = file.get_slice("hidden.bias").get_shape()[0]
+    elif model == "tabular" and rows < _SMALL_TABLE and not settings.defence.private:
+        chosen["hidden-size"] = _SMALL_LAYER
+    return chosen
+
+
+def _recipe(settings: Settings, data: Data, rows: int) -> Choices:
+    """One step on a large batch is a gradient: it cannot diverge, or drift to one site's data."""
+    model, inputs = str(settings.training.model), math.prod(data.description()["input-shape"])
+    rate = min(_LARGEST_RATES[model], _RATES[model] / math.sqrt(inputs))
+    decay = settings.training.learning_rate * _PENALTIES[model] / rows
+    return {
+        "num-server-rounds": _ROUNDS[model],
+        "local-steps": 1,
+        "batch-size": _BATCH,
+        "server-optimizer": "annealed-adam",
+        "server-optimizer-options": f"eta={rate:.2g} rounds={_ROUNDS[model]} decay={decay:.2g}",
+    }
+
+
+def _root(settings: Settings, data: Data, rows: int) -> Choices:
+    """Rules that train on all of the root at once need it to have the data's own class shares."""
+    rule = find("strategy", settings.defence.steps_and_rule[-1], RULES)
+    by_class = isinstance(rule, type) and issubclass(rule, ConeAudit)
+    suits = by_class or (isinstance(rule, type) and not getattr(rule, "needs_root", False))
+    if not (data.sites and suits) or data.root_examples or "root" in settings.given:
+        return {}
+    size = min(max(_BORROWED, _BORROWED_A_CLASS * len(data.classes)), rows // 2)
+    return {"root": "borrowed", "root-size": max(1, size // settings.defence.num_auditors)}
+
+
+def _validation(settings: Settings, data: Data, rows: int) -> Choices:
+    """`cleanse` mends the model as the rounds go, so an earlier one may still have a backdoor."""
+    uses: Choices = {
+        "keep-best": not settings.defence.cleanse,
+        "calibrate": bool(data.classes),
+        "adapt": bool(data.sites),
+    }
+    wanted = {key: own for key, own in settings.with_defaults(uses).as_config(uses).items() if own}
+    if "validation-fraction" in settings.given:
+        return uses if settings.data.validation_fraction else {}
+    examples = rows if data.row_groups is None else len(set(data.row_groups.tolist()))
+    spare = examples - (len(data.sites.devices) if data.sites else settings.run.num_devices)
+    spare -= 0 if data.sites or data.root_examples else settings.data.root_size * examples // rows
+    if wanted and (spare >= _FEWEST_TO_VALIDATE or wanted.keys() & settings.given):
+        return uses | {"validation-fraction": _VALIDATION}
+    return {}
