@@ -49,7 +49,9 @@ class LabelFlip(Attack):
     """
 
     def check(self, context: Context) -> None:
-        require(context.objective in ("", "survival"), f"it cannot flip {context.objective} targets")
+        require(
+            context.objective in ("", "survival"), f"it cannot flip {context.objective} targets"
+        )
 
     def poison(self, inputs: Tensor, targets: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         if context.objective == "survival":

@@ -17,6 +17,7 @@ from floa_app.api.data import as_array, collated, held_arrays, held_table
 from floa_app.api.isolation import Scope
 from floa_app.data.schema import shown_classes
 from floa_app.data.tables.headers import tidy
+from floa_app.finishing.finish import Finish
 from floa_app.parties.experiment import Experiment
 from floa_app.serving.prediction import predicted
 from floa_app.serving.saved import SavedModel
@@ -30,13 +31,16 @@ Labels = Mapping[str, Any]
 """The classes as the caller had them, by their text."""
 
 
-def snapshot(experiment: Experiment, model: GlobalModel, settings: Settings) -> SavedModel:
+def snapshot(
+    experiment: Experiment, model: GlobalModel, settings: Settings, finish: Finish
+) -> SavedModel:
     """What opening the saved model would give."""
     network = experiment.learner.network
     module = copy.deepcopy(network.module)
     module.load_state_dict(network.state_dict(model))
     about = json.loads(json.dumps(experiment.data.description()))
-    return SavedModel(Network(module.cpu().eval()), about, settings)
+    sites = experiment.data.sites.devices if experiment.data.sites else ()
+    return SavedModel(Network(module.cpu().eval()), about, settings, finish, sites)
 
 
 def labels_in(tables: Sequence[pd.DataFrame], experiment: Experiment) -> Labels:
@@ -55,14 +59,15 @@ class Predictor:
     saved: SavedModel
     labels: Labels = field(default_factory=dict)
 
-    def __call__(self, data: Any, probabilities: bool) -> Any:
+    def __call__(self, data: Any, probabilities: bool, site: Any, threshold: float | None) -> Any:
+        saved = self.saved.used_with(None if site is None else str(site), threshold)
         is_table = self.saved.about["preprocessing"].get("kind") == "table"
         if is_table and isinstance(data, Mapping):
             data = pd.DataFrame(data)
         with Scope().entered():
             with blame("the data to predict for"):
                 source = Path(data) if isinstance(data, str | os.PathLike) else self._held(data)
-            inputs, found = predicted(self.saved, source, self.saved.settings)
+            inputs, found = predicted(saved, source, saved.settings)
         for warning in inputs.warnings:
             warnings.warn(warning, stacklevel=3)
         is_frame = isinstance(data, pd.DataFrame | pd.Series)

@@ -19,7 +19,15 @@ from floa_app.runs.folder import Line, RunFolder
 from floa_app.serving.saved import SavedModel
 from floa_app.sweeps.grid import label_of
 
-_MAIN_FIGURES = ("accuracy", "r2", "perplexity", "root-accuracy", "root-r2", "root-perplexity")
+_MAIN_FIGURES = (
+    "accuracy",
+    "r2",
+    "c-index",
+    "perplexity",
+    "root-accuracy",
+    "root-r2",
+    "root-perplexity",
+)
 
 
 class _HasModel:
@@ -32,21 +40,31 @@ class _HasModel:
 
     @cached_property
     def model(self) -> nn.Module:
-        """The trained module, on the CPU and in evaluation mode.
+        """The shared module, on the CPU and in evaluation mode.
 
-        It takes inputs after their preprocessing, where `predict` takes them as they came.
-        Changing it does not change `predict`.
+        It takes inputs after their preprocessing, where `predict` takes them as they came, and
+        its outputs are not calibrated. Changing it does not change `predict`.
         """
         return copy.deepcopy(self._predictor.saved.network.module).eval()
 
-    def predict(self, data: Any, *, probabilities: bool = False) -> Any:
-        """A label for each row, or a regression's value in the target's own units.
+    def predict(
+        self,
+        data: Any,
+        *,
+        probabilities: bool = False,
+        site: Any = None,
+        threshold: float | None = None,
+    ) -> Any:
+        """A label for each row, a regression's value in the target's own units, or a risk score.
 
         Args:
             data: A DataFrame with the columns that the model was trained on, an array, a tensor,
                 a `Dataset`, or the path of a table, an .npz file or a folder of images. For a
                 model of images, arrays are taken to be standardised already.
             probabilities: Give each class's probability, in a column of its own.
+            site: Use this site's own model for every row. Without it, a row that names its site
+                gets that site's model, and any other row the shared one.
+            threshold: Predict the positive class above this probability, and not the saved one.
 
         Returns:
             For a DataFrame or a path, a Series with its index, or a DataFrame if there are
@@ -55,7 +73,7 @@ class _HasModel:
         Raises:
             InputError: The data does not fit the model.
         """
-        return self._predictor(data, probabilities)
+        return self._predictor(data, probabilities, site, threshold)
 
 
 class Result(_HasModel):

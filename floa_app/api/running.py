@@ -14,6 +14,7 @@ from floa_app.api.keywords import Translator
 from floa_app.api.predicting import Predictor, labels_in, snapshot
 from floa_app.api.results import Result, Round
 from floa_app.data.cache import cache_folder
+from floa_app.finishing.finish import Finish
 from floa_app.runs.display import Display, for_standard_output
 from floa_app.runs.folder import RunFolder
 from floa_app.runs.loop import Run
@@ -69,7 +70,10 @@ def run(
             predictor = Predictor(SavedModel.open(folder.path))
         else:
             run_locally(prepared := prepare(checked, call.display()))
-            folder, predictor = prepared.folder, call.predictor(prepared, prepared.model)
+            folder, predictor = (
+                prepared.folder,
+                call.predictor(prepared, prepared.model, prepared.finish),
+            )
         result = Result(folder, call.is_kept, lambda: predictor)
     call.warn(result.summary["warnings"])
     return result
@@ -115,7 +119,9 @@ def _played(call: "_Call") -> Iterator[Any]:
                 if audit is None:
                     return
                 yield Round(
-                    prepared.lines[-1], audit, partial(call.predictor, prepared, prepared.model)
+                    prepared.lines[-1],
+                    audit,
+                    partial(call.predictor, prepared, prepared.model, Finish()),
                 )
 
 
@@ -148,9 +154,9 @@ class _Call:
             return settings
         return validate(values | {"output-dir": f"{self._scratch.name}/run", "checkpoint-every": 0})
 
-    def predictor(self, run: Run, model: GlobalModel) -> Predictor:
+    def predictor(self, run: Run, model: GlobalModel, finish: Finish) -> Predictor:
         labels = labels_in(self._translator.tables, run.experiment)
-        return Predictor(snapshot(run.experiment, model, run.settings), labels)
+        return Predictor(snapshot(run.experiment, model, run.settings, finish), labels)
 
     def warn(self, texts: list[str]) -> None:
         for text in [] if self._progress else texts:

@@ -15,6 +15,11 @@ if TYPE_CHECKING:
     from floa_app.settings.model import Settings
 
 Trained = Annotated[Path, typer.Argument(help="A run's, or that of a deployment's server.")]
+OfASite = Annotated[str | None, typer.Option(help="Use this site's own model for everything.")]
+Threshold = Annotated[
+    float | None,
+    typer.Option(help="Predict the positive class above this probability, and not the saved one."),
+]
 
 app = typer.Typer(
     help="Federated learning that keeps working when devices lie or fail.",
@@ -70,7 +75,7 @@ def compare(
         list[str], typer.Argument(metavar="RUN | [FILE.toml] [KEY=VALUE]...", show_default=False)
     ],
 ) -> None:
-    """For each site, compare training alone, federated and on the pooled data."""
+    """For each site, compare the run with training alone and on the pooled data."""
     with reporting():
         from floa_app.runs.folder import RunFolder
         from floa_app.settings.reading import read_arguments
@@ -92,13 +97,17 @@ def predict(
     output: Annotated[Path, typer.Option(help="The CSV file to write.")] = Path("predictions.csv"),
     decimal: Annotated[str, typer.Option(help="The table's mark, if it leaves doubt.")] = "",
     date_order: Annotated[str, typer.Option(help="day-first or month-first, likewise.")] = "",
+    site: OfASite = None,
+    threshold: Threshold = None,
 ) -> None:
     """Write the model's prediction for each row or image, with its probabilities."""
     with reporting():
         from floa_app.serving.prediction import predict as predict_file
+        from floa_app.serving.saved import SavedModel
 
+        model = SavedModel.open(folder).used_with(site, threshold)
         given = {"decimal": decimal, "date-order": date_order}
-        predict_file(folder, file, output, {k: v for k, v in given.items() if v}, typer.echo)
+        predict_file(model, file, output, {k: v for k, v in given.items() if v}, typer.echo)
 
 
 @app.command()
@@ -222,11 +231,14 @@ def inspect(
 
 @app.command()
 def export(
-    folder: Trained, file: Annotated[Path, typer.Argument(help="model.pt2 or model.onnx.")]
+    folder: Trained,
+    file: Annotated[Path, typer.Argument(help="model.pt2 or model.onnx.")],
+    site: OfASite = None,
+    threshold: Threshold = None,
 ) -> None:
     """Write a run's model with its preprocessing, for `torch.export.load` or for ONNX."""
     with reporting():
         from floa_app.serving.export import export as export_folder
 
-        export_folder(folder, file)
+        export_folder(folder, file, site, threshold)
         typer.echo(f"Wrote {file}")

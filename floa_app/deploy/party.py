@@ -26,7 +26,7 @@ FORMAT_VERSION = 2
 """Of a federation: its `party.toml` and `schema.json`, and so its `settings.toml`."""
 RELEASE = "2-"
 """Starts each agreement. It changes when parties of two releases can no longer work together."""
-FIGURES = ("accuracy", "auroc", "f1", "r2", "iou", "perplexity", "loss")
+FIGURES = ("accuracy", "auroc", "f1", "r2", "c-index", "iou", "perplexity", "loss")
 """Those of an evaluation that leave an auditor, and that a status shows."""
 NAME = r"[a-z0-9][a-z0-9-]{0,39}"
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from floa_app.data.examples import SURVIVAL
 from floa_app.finishing.boosting import boosted
 from floa_app.finishing.calibration import Calibration, outside_the_commonest
+from floa_app.finishing.validation import is_better
 from floa_app.models.tables import linear_part
 from floa_app.parties.experiment import Experiment
 from floa_app.training.batches import Job
@@ -27,7 +28,7 @@ from strategies.seeding import derive_seed
 _BOOSTING, _TRAINING = (100, 15), (30, 4)  # the most steps, and the most in a row without a gain
 _FEWEST_ROWS, _FEWEST_OUTCOMES = 3, 5
 _MOST_BOOSTED_ROWS = 20_000
-_RESAMPLES = 40
+_ERRORS = 2.0
 
 
 @dataclass
@@ -39,8 +40,10 @@ class Site:
     validation: Evaluator
 
     def best(self, shared: GlobalModel, calibration: Calibration) -> tuple[str, GlobalModel]:
-        """`shared`, `adapted` or `alone`, and that model. The shared one wins unless it loses by
-        more than a standard error, since the others were stopped by these very rows.
+        """`shared`, `adapted` or `alone`, and that model.
+
+        The shared one stays unless another halves its loss or beats it by two standard errors,
+        since these very rows stopped the others.
         """
         if not self._can_tell():
             return "shared", shared
@@ -50,7 +53,10 @@ class Site:
             calibration(self.validation.outputs(shared)),
             self.validation.outputs(own[kind]),
         )
-        return (kind, own[kind]) if self._is_a_gain(before, after) else ("shared", shared)
+        loss, targets = self.validation.recipe.mean_loss, self._targets
+        is_halved = 0 <= 2 * loss(after, targets) < loss(before, targets)
+        is_gain = is_halved or is_better(after, before, targets, loss, _ERRORS)
+        return (kind, own[kind]) if is_gain else ("shared", shared)
 
     def trained(self, start: GlobalModel | None) -> GlobalModel:
         """From `start` or from nothing, for as long as the validation loss falls."""
@@ -81,15 +87,6 @@ class Site:
     def _loss(self, model: GlobalModel) -> float:
         loss = self.validation.recipe.mean_loss(self.validation.outputs(model), self._targets)
         return float(loss.nan_to_num(math.inf))
-
-    def _is_a_gain(self, before: Tensor, after: Tensor) -> bool:
-        loss, targets = self.validation.recipe.mean_loss, self._targets
-        draws = np.random.default_rng(0).integers(len(targets), size=(_RESAMPLES, len(targets)))
-        gains = [
-            loss(before[rows], targets[rows]) - loss(after[rows], targets[rows])
-            for rows in torch.from_numpy(draws).to(targets.device)
-        ]
-        return bool(loss(before, targets) - loss(after, targets) > torch.stack(gains).std())
 
     def _boosted(self, start: GlobalModel | None, weight: str, bias: str) -> Iterator[GlobalModel]:
         experiment, first = self.experiment, self.experiment.initial_model

@@ -1,15 +1,17 @@
 """The model with the lowest validation loss so far."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from floa_app.finishing.validation import Validation
+from floa_app.finishing.validation import Validation, is_better
 from strategies.protocol.global_model import GlobalModel
 from strategies.protocol.packets import under
+
+_ERRORS = 2.0
 
 
 @dataclass
@@ -31,6 +33,24 @@ class Best:
         loss = float(losses.minimum(self.validation.untrained_losses).sum())
         if loss <= self.loss:
             self.model, self.round, self.loss = model, round_, loss
+
+    def or_last(
+        self, round_: int, last: GlobalModel, suspects: Collection[int]
+    ) -> tuple[int, GlobalModel]:
+        """The round and the model to save: the last, unless the best is clearly better.
+
+        Of many rounds, some early one fits a few validation rows best by chance alone.
+        """
+        validation, evaluator = self.validation, self.validation.evaluator
+        if self.model is None or not len(rows := validation.trusted(self.model, suspects)):
+            return round_, last
+        best, other = (evaluator.outputs(own)[rows] for own in (self.model, last))
+        is_clear = is_better(
+            best, other, validation.targets[rows], evaluator.recipe.mean_loss, _ERRORS
+        )
+        return (
+            (self.round, self.model) if is_clear or not other.isfinite().all() else (round_, last)
+        )
 
     def state_dict(self) -> dict[str, Tensor]:
         """For a checkpoint."""

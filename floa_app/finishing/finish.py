@@ -1,9 +1,8 @@
 """All that a run adds to its saved model: the calibration, the threshold and the sites' models."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 
-import torch
 from torch import Tensor
 
 from floa_app.finishing.adapting import Site
@@ -68,8 +67,7 @@ def finished(
     """Decide it all on the validation rows. Those of `suspects` have no say in what is shared."""
     experiment, finish = validation.experiment, Finish()
     calibrate = calibrate and bool(experiment.data.classes)
-    if calibrate and (trusted := _trusted(validation, model, suspects)):
-        rows = torch.cat(list(trusted))
+    if calibrate and len(rows := validation.trusted(model, suspects)):
         outputs = validation.evaluator.kept_outputs(model)[rows]
         finish = Finish(Calibration.fitted(outputs, validation.targets[rows]))
         if len(experiment.data.classes) == 2:
@@ -88,19 +86,6 @@ def finished(
             )
             sites[experiment.names[device]] = SiteModel(kind, _differing(chosen, model), fitted)
     return replace(finish, sites=sites)
-
-
-def _trusted(
-    validation: Validation, model: GlobalModel, suspects: Collection[int]
-) -> Sequence[Tensor]:
-    """A site whose labels contradict the model is left out too, as not every rule names it."""
-    if not validation.experiment.data.sites:
-        return list(validation.sites.values())
-    fits = (validation.losses(model) <= validation.untrained_losses).tolist()
-    sites = {k: own for k, own in zip(validation.sites, fits, strict=True) if k not in suspects}
-    # If the model does worse than none at most sites, it is the model that is wrong.
-    is_overfitted = 2 * sum(sites.values()) <= len(sites)
-    return [validation.sites[k] for k, own in sites.items() if own or is_overfitted]
 
 
 def _differing(model: GlobalModel, shared: GlobalModel) -> dict[str, Tensor]:

@@ -1,8 +1,10 @@
 """The validation rows, site by site, with the labels that each site says they have."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,7 +12,10 @@ from floa_app.data.sites import rows_by_site
 from floa_app.parties.experiment import Experiment
 from floa_app.training.evaluation import Evaluator
 from floa_app.training.network import seeded
+from floa_app.training.recipe import Loss
 from strategies.protocol.global_model import GlobalModel
+
+_RESAMPLES = 40
 
 
 @dataclass
@@ -55,7 +60,33 @@ class Validation:
         sums = [len(own) * loss(outputs[own], self.targets[own]) for own in self.sites.values()]
         return torch.stack(sums).double().cpu()
 
+    def trusted(self, model: GlobalModel, suspects: Collection[int]) -> Tensor:
+        """The positions of the rows that have a say in what all sites share.
+
+        Left out are those of `suspects`, and of a site where `model` does worse than no training,
+        as on wrong labels: not every rule names such a site.
+        """
+        fits = (self.losses(model) <= self.untrained_losses).tolist()
+        sites = {k: own for k, own in zip(self.sites, fits, strict=True) if k not in suspects}
+        # If that holds at most sites, it is the model that is wrong.
+        is_overfitted = 2 * sum(sites.values()) <= len(sites)
+        kept = [self.sites[k] for k, own in sites.items() if own or is_overfitted]
+        return torch.cat([self.evaluator.rows[:0], *kept])
+
     @cached_property
     def untrained_losses(self) -> Tensor:
         """Those of the model that the run began with."""
         return self.losses(self.experiment.initial_model)
+
+
+def is_better(outputs: Tensor, other: Tensor, targets: Tensor, loss: Loss, errors: float) -> bool:
+    """Whether the loss of `outputs` is below the `other`'s by so many standard errors.
+
+    They come from resampling the rows, since not every loss is a mean over rows.
+    """
+    draws = np.random.default_rng(0).integers(len(targets), size=(_RESAMPLES, len(targets)))
+    gains = [
+        loss(other[rows], targets[rows]) - loss(outputs[rows], targets[rows])
+        for rows in torch.from_numpy(draws).to(targets.device)
+    ]
+    return bool(loss(other, targets) - loss(outputs, targets) > errors * torch.stack(gains).std())

@@ -1,6 +1,6 @@
 """An experiment's root data, on which the auditor trains with the devices' own learner."""
 
-from collections.abc import Sequence, Sized
+from collections.abc import Callable, Sequence, Sized
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from floa_app.training.learner import Learner
 from floa_app.training.network import seeded
 from floa_app.training.recipe import example_losses
 from floa_app.training.state import MemoryStore, StateStore
+from floa_app.training.survival import cox_loss
 from strategies.audit.grouping import groups_of
 from strategies.audit.root import Backend, Lesson, Tensors
 from strategies.private.keystream import repeatable_seed
@@ -31,6 +32,18 @@ class LearnerBackend(Backend):
         self.targets = learner.examples.targets[rows]
         self.labels, self.loss = groups_of(self.targets), learner.recipe.mean_loss
         self.example_losses = example_losses if learner.recipe.loss is None else None
+        if self._is_survival:  # Cox's loss compares rows, so each group needs all times
+            self.labels = self.targets[:, 0].argsort(stable=True).argsort().cpu().numpy() % 2
+
+    @property
+    def _is_survival(self) -> bool:
+        return self._learner.recipe.loss is cox_loss
+
+    def opposite(self) -> Callable[[Tensor], Tensor] | None:
+        """Only a loss of ours tells what the targets mean."""
+        if self._is_survival:
+            return lambda targets: targets * targets.new_tensor([-1, 1])
+        return super().opposite() if self.num_classes or self.example_losses else None
 
     def inputs(self, rows: np.ndarray, seed: int) -> Tensor:
         device = self._learner.network.initial.weights.device

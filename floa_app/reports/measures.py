@@ -5,7 +5,15 @@ from dataclasses import dataclass
 from floa_app.reports.results import Reported, Results
 from floa_app.support.errors import InputError, unknown
 
-_BOOKKEEPING = {"format-version", "rounds", "seconds", "audit-lines", "model-round"}
+_BOOKKEEPING = {
+    "format-version",
+    "rounds",
+    "seconds",
+    "audit-lines",
+    "model-round",
+    "best-round",
+    "threshold",
+}
 
 
 @dataclass(frozen=True)
@@ -33,6 +41,10 @@ _KNOWN = (
     Measure("iou", "Intersection over union", 3, higher_is_better=True),
     Measure("auroc", "AUROC", 3, higher_is_better=True),
     Measure("f1", "F1", 3, higher_is_better=True),
+    Measure("average-precision", "Average precision", 3, higher_is_better=True),
+    Measure("calibration-error", "Calibration error", 3, higher_is_better=False),
+    Measure("c-index", "C-index", 3, higher_is_better=True),
+    Measure("root-c-index", "C-index on the root data", 3, higher_is_better=True),
     Measure("root-accuracy", "Accuracy on the root data (%)", higher_is_better=True),
     Measure("root-r2", "R² on the root data", 3, higher_is_better=True),
     Measure("root-perplexity", "Perplexity on the root data", higher_is_better=False),
@@ -42,6 +54,8 @@ _KNOWN = (
     Measure("root-loss", "Loss on the root data", 3, higher_is_better=False),
     Measure("final-accuracy", "The saved model's accuracy (%)", higher_is_better=True),
     Measure("final-auroc", "The saved model's AUROC", 3, higher_is_better=True),
+    Measure("final-average-precision", "The saved model's average precision", 3, 1, True),
+    Measure("final-c-index", "The saved model's C-index", 3, higher_is_better=True),
     Measure("final-r2", "The saved model's R²", 3, higher_is_better=True),
     Measure("separation-critical", "Separation by critical parameters", 3),
     Measure("separation-all", "Separation by all parameters", 3),

@@ -16,8 +16,8 @@ from floa_app.runs.summary import ROOT, evaluation_in, model_round
 from floa_app.studies.comparison import WAYS
 from strategies.findings import FINDINGS
 
-_MAIN = ("accuracy", "auroc", "f1", "r2", "iou", "perplexity")
-_DRAWN = ("accuracy", "r2", "perplexity", "backdoor-success")
+_MAIN = ("accuracy", "auroc", "f1", "average-precision", "r2", "c-index", "iou", "perplexity")
+_DRAWN = ("accuracy", "r2", "c-index", "perplexity", "backdoor-success")
 _OF_THE_DEFENCE = ("attacker-weight", "detection-rate", "false-alarm-rate", "skipped-rounds")
 _MOST_REASONS = 3
 
@@ -98,13 +98,16 @@ class RunContents:
         if compared.get("rounds") != model_round(self.result.summary):
             yield "To see whether federating was worth it, run floa compare on this folder."
             return
+        ways = [way for way in WAYS if any(way in site for site in compared["sites"])]
+        if gains := [site for site in compared["sites"] if "gain" in site]:
+            yield _gains_table(gains, measure_of(compared["measure"]))
         for measure in measures:
             yield Table(
                 f"comparison-{measure.key}",
                 f"Was federating worth it? {measure.title}",
-                ["site", *WAYS],
+                ["site", *ways],
                 [
-                    [site["name"], *(_entry(site.get(way, {}), measure) for way in WAYS)]
+                    [site["name"], *(_entry(site.get(way, {}), measure) for way in ways)]
                     for site in compared["sites"]
                 ],
                 "A site with no test examples of its own is judged on the whole test set.",
@@ -145,6 +148,26 @@ class RunContents:
             ],
             "A low weight or a refusal is no accusation; only the finding is.",
         )
+
+
+def _gains_table(sites: list[Line], measure: Measure) -> Table:
+    return Table(
+        "gains",
+        f"What each site gains by joining: {measure.title}",
+        ["site", "over", "gain", "from", "to"],
+        [
+            [
+                site["name"],
+                site["gain"]["over"],
+                *(
+                    Number(own, measure.digits)
+                    for own in (site["gain"]["value"], *site["gain"]["interval"])
+                ),
+            ]
+            for site in sites
+        ],
+        "Over the best of its models alone. If the 95% interval holds 0, the gain may be noise.",
+    )
 
 
 def _commonest(reasons: Counter[str]) -> str:

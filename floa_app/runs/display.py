@@ -120,7 +120,7 @@ class LogDisplay(Display):
             f"Finished {summary['rounds']} rounds{skipped} in {summary['seconds']:.1f} s. "
             f"The saved model: {_quality(final)}{_ranking(final, positive)}{_own(final)}"
         )
-        if round_ := summary.get("best-round"):
+        if (round_ := summary.get("best-round", summary["rounds"])) != summary["rounds"]:
             self.say(f"It is that of round {round_}, which had the lowest validation loss.")
         if summary.get("threshold", 0.5) != 0.5:
             self.say(f"It says {one_line(positive)} above a probability of {summary['threshold']}.")

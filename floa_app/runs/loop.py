@@ -165,9 +165,11 @@ class Run:
         self.model = model
         failure = failure_of(self.lines, audit, lambda: evaluate(self.experiment.initial_model))
         if not (failure and failure.kind == "diverged" and self._file.exists):
-            self.model = (self._best and self._best.model) or model
+            kept = {}
+            if self._best:
+                kept["best-round"], self.model = self._best.or_last(last, model, self._suspects())
             self._file.save(self.model)
-            self._of_the_model = {}
+            self._of_the_model = kept
             # A run that resumes at its end has not evaluated its last round, or not as today.
             is_fresh = self.evaluate or (start.round < last and self.model is model)
             self._assess(
@@ -207,13 +209,12 @@ class Run:
 
     def _assess(self, final: Line, failure: RunFailure | None) -> None:
         """Finish the model that was just saved, and measure it. `final` is its plain evaluation."""
-        best = {"best-round": self._best.round} if self._best and self._best.model else {}
-        self._of_the_model = {"final": final or None} | best
+        self._of_the_model |= {"final": final or None}
         if self.evaluate:
             return
         spec = self.settings.training
         if self._validation and (spec.calibrate or spec.adapt) and not failure:
-            suspects = {row["device"] for row in self._device_rows() if row["finding"] == "suspect"}
+            suspects = self._suspects()
             self.finish = finished(
                 self._validation, self.model, suspects, spec.calibrate, spec.adapt
             )
@@ -221,6 +222,9 @@ class Run:
         found, errors = assess(self.experiment, self._test, self.model, self.finish, spec.adapt)
         self._of_the_model |= found | {"final": final | found["final"]}
         self.folder.write("errors.json", errors)
+
+    def _suspects(self) -> set[int]:
+        return {row["device"] for row in self._device_rows() if row["finding"] == "suspect"}
 
     @cached_property
     def _validation(self) -> Validation | None:

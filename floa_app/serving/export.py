@@ -6,17 +6,17 @@ from pathlib import Path
 
 import torch
 
-from floa_app.serving.preprocessing import on_raw_inputs
+from floa_app.serving.preprocessing import description, on_raw_inputs
 from floa_app.serving.saved import SavedModel
 from floa_app.support.errors import InputError, blame, require_installed
 from floa_app.support.files import replacing
 
 
-def export(run: Path, file: Path) -> None:
-    """Write the run's model to a new file: ONNX if its name ends in `.onnx`, else a `.pt2`."""
+def export(run: Path, file: Path, site: str | None = None, threshold: float | None = None) -> None:
+    """Write the shared model, or a site's, to a new file: ONNX for `.onnx`, and else a `.pt2`."""
     if file.exists() and (not file.is_file() or file.stat().st_size):
         raise InputError(f"{file} already exists")
-    model = SavedModel.open(run)
+    model = SavedModel.open(run).used_with(site, threshold)
     if "backbone" in model.about["preprocessing"]:
         raise InputError("a pretrained model is not exported; use `floa predict`, or its adapter/")
     with blame(f"cannot export {run}"):
@@ -37,10 +37,10 @@ def _as_program(model: SavedModel) -> bytes:
 
     It is made in memory, since PyTorch's writer aborts the process when a write fails.
     """
-    whole, example = on_raw_inputs(model.network.module, model.about)
+    whole, example = on_raw_inputs(model)
     shapes = ({0: torch.export.Dim.AUTO},)
     program = torch.export.export(whole.eval(), (example,), dynamic_shapes=shapes)
     torch.export.save(
-        program, content := BytesIO(), extra_files={"about.json": json.dumps(model.about)}
+        program, content := BytesIO(), extra_files={"about.json": json.dumps(description(model))}
     )
     return content.getvalue()

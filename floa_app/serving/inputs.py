@@ -12,9 +12,11 @@ from torch import Tensor
 
 from floa_app.data.arrays import read_array, require_finite
 from floa_app.data.decoding import Decoder
+from floa_app.data.examples import TensorExamples
 from floa_app.data.folders import image_paths
 from floa_app.data.schema import Schema
 from floa_app.data.site_files import kind_of
+from floa_app.data.standardising import scaled
 from floa_app.data.tables.cells import Cells, Conventions
 from floa_app.data.tables.encoding import TableEncoding
 from floa_app.data.tables.files import read_table
@@ -33,6 +35,8 @@ class Inputs:
     examples: pd.Index
     """Those of its rows that `batches` hold."""
     warnings: list[str] = field(default_factory=list)
+    cells: Cells | None = None
+    """Of a table, which may name each row's site."""
 
 
 def read_inputs(path: Source, about: Schema, conventions: Conventions) -> Inputs:
@@ -59,7 +63,9 @@ def _table(path: Source, how: TableEncoding, conventions: Conventions) -> Inputs
     shown = table.frame if how.features[0].text else table.frame.drop(columns=names)
     others = shown.rename(columns=table.titles)
     others.insert(0, "row", others.index, allow_duplicates=True)
-    return Inputs([inputs], others, cells.table.frame.index, [*warnings, *_unseen(how, cells)])
+    return Inputs(
+        [inputs], others, cells.table.frame.index, [*warnings, *_unseen(how, cells)], cells
+    )
 
 
 def _unseen(how: TableEncoding, cells: Cells) -> Iterator[str]:
@@ -98,4 +104,6 @@ def _arrays(path: Source, about: Schema) -> Inputs:
         if about["integer-inputs"] and inputs.is_floating_point():
             raise InputError("its inputs must be whole numbers")
     known_by = pd.DataFrame({"row": np.arange(len(inputs))})
-    return Inputs([inputs if about["integer-inputs"] else inputs.float()], known_by, known_by.index)
+    inputs = inputs if about["integer-inputs"] else inputs.float()
+    examples = scaled(TensorExamples(inputs, inputs), about["preprocessing"])
+    return Inputs([examples.inputs_at(torch.arange(len(inputs)))], known_by, known_by.index)

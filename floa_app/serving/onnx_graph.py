@@ -18,9 +18,10 @@ from floa_app.data.schema import shown_classes
 from floa_app.data.tables.blocks import MISSING
 from floa_app.data.tables.columns import Column
 from floa_app.data.tables.encoding import TableEncoding
-from floa_app.serving.preprocessing import on_raw_inputs
+from floa_app.serving.preprocessing import description, on_raw_inputs
 from floa_app.serving.saved import SavedModel
 from floa_app.support.errors import InputError
+from floa_app.training.scores import Threshold
 
 _OPSET = 20  # the first with regular expressions
 _OURS = "floa/"  # keeps the graph's own names apart from the columns'
@@ -65,19 +66,21 @@ def as_onnx(model: SavedModel) -> onnx.ModelProto:
         shape = [_BATCH, *about["input-shape"]]
         inputs = [helper.make_tensor_value_info("inputs", taken.type.tensor_type.elem_type, shape)]
     nodes.made += graph.node
-    outputs = _labels(classes, nodes, given) if classes else _values(nodes, given)
+    outputs = (
+        _labels(classes, nodes, given, model.finish.threshold) if classes else _values(nodes, given)
+    )
     if taken_names := {own.name for own in inputs} & {own.name for own in outputs}:
         raise InputError(f"the column {taken_names.pop()!r} has the name of an output")
     graph.CopyFrom(helper.make_graph(nodes.made, "floa", inputs, outputs, graph.initializer))
     for node in graph.node:  # they hold the paths of this machine's files
         node.ClearField("metadata_props")
-    helper.set_model_props(exported, {"about.json": json.dumps(about)})
+    helper.set_model_props(exported, {"about.json": json.dumps(description(model))})
     onnx.checker.check_model(exported)
     return exported
 
 
 def _exported(model: SavedModel) -> onnx.ModelProto:
-    whole, example = on_raw_inputs(model.network.module, model.about, torch.float64)
+    whole, example = on_raw_inputs(model, torch.float64)
     whole = nn.Sequential(whole, _Logits(bool(model.about["classes"]))).eval()
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):  # of the exporter's own dependencies
@@ -132,14 +135,22 @@ def _as_a_number(category: str, as_written: bool) -> list[str]:
 
 
 def _labels(
-    classes: list[str], nodes: _Nodes, logits: onnx.ValueInfoProto
+    classes: list[str], nodes: _Nodes, logits: onnx.ValueInfoProto, threshold: Threshold | None
 ) -> list[onnx.ValueInfoProto]:
     width = logits.type.tensor_type.shape.dim[1].dim_value
     names = nodes.constant([*classes, *map(str, range(len(classes), width))], object)
-    best = nodes.add("ArgMax", logits.name, axis=1, keepdims=0)
-    nodes.add("Gather", names, best, output="prediction")
     exact = nodes.add("Cast", logits.name, to=TensorProto.DOUBLE)
     nodes.add("Softmax", exact, output="probabilities", axis=1)
+    if threshold:
+        positive, other = (
+            nodes.constant(k, np.int64) for k in (threshold.positive, 1 - threshold.positive)
+        )
+        chances = nodes.add("Gather", "probabilities", positive, axis=1)
+        is_above = nodes.add("Greater", chances, nodes.constant(threshold.value, np.float64))
+        chosen = nodes.add("Where", is_above, positive, other)
+    else:
+        chosen = nodes.add("ArgMax", logits.name, axis=1, keepdims=0)
+    nodes.add("Gather", names, chosen, output="prediction")
     return [
         helper.make_tensor_value_info("prediction", TensorProto.STRING, [_BATCH]),
         helper.make_tensor_value_info("probabilities", TensorProto.DOUBLE, [_BATCH, width or None]),

@@ -9,10 +9,14 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from floa_app.data.examples import OWN_LOSS, TensorExamples
+from floa_app.data.examples import OWN_LOSS, SURVIVAL, TensorExamples
+from floa_app.data.names import listed
 from floa_app.data.schema import Schema, in_own_units, shown_classes, target_names
 from floa_app.data.site_files import kind_of
+from floa_app.data.sites import Sites, rows_by_site
 from floa_app.data.tables.cells import Conventions
+from floa_app.data.tables.encoding import TableEncoding
+from floa_app.data.tables.site_tables import with_tested
 from floa_app.pretrained.inputs import converter
 from floa_app.serving.inputs import Inputs, read_inputs
 from floa_app.serving.saved import SavedModel
@@ -22,15 +26,18 @@ from floa_app.settings.model import Settings
 from floa_app.support.errors import InputError, RunError, blame
 from floa_app.support.files import replacing
 from floa_app.support.spreadsheets import inert, needs_mark
-from floa_app.training.scores import predicted_classes, probabilities
+from floa_app.training.scores import Threshold, predicted_classes, probabilities
 
 
 def predict(
-    run: Path, file: Path, output: Path, reading: dict[str, Scalar], say: Callable[[str], None]
+    model: SavedModel,
+    file: Path,
+    output: Path,
+    reading: dict[str, Scalar],
+    say: Callable[[str], None],
 ) -> None:
     """`reading` has the settings by which this file differs from the run's."""
     _require_replaceable(output, file)
-    model = SavedModel.open(run)
     inputs, found = predicted(model, file, model.settings.changed(**reading))
     with blame(f"cannot write {output}"):
         _write(inputs.known_by, found, output)
@@ -45,21 +52,39 @@ def predicted(model: SavedModel, file: Source, settings: Settings) -> tuple[Inpu
     )
     convert = None if kind_of(file) == "arrays" else converter(model.about, settings)
     batches = map(convert, inputs.batches) if convert else inputs.batches
+    sites = _sites_of_rows(model, inputs)  # a table is one batch
     outputs = torch.cat(
-        [model.outputs(TensorExamples(own, torch.empty(len(own)))) for own in batches]
+        [model.outputs(TensorExamples(own, torch.empty(len(own))), sites) for own in batches]
     )
     if not (finite := outputs.reshape(len(outputs), -1).isfinite().all(dim=1)).all():
         where = inputs.known_by.loc[inputs.examples[int(finite.int().argmin())]]
         raise RunError(f"the model's output is not finite for {where.index[0]} {where.iloc[0]}")
-    return inputs, predictions(outputs, model.about).set_axis(inputs.examples)
+    found = predictions(outputs, model.about, model.finish.threshold)
+    return inputs, found.set_axis(inputs.examples)
 
 
-def predictions(outputs: Tensor, about: Schema) -> pd.DataFrame:
+def _sites_of_rows(model: SavedModel, inputs: Inputs) -> dict[str, Tensor]:
+    """The positions of each site's rows, if some site has its own model. It may add a warning."""
+    if not model.finish.sites or inputs.cells is None:
+        return {}
+    encoding = TableEncoding.model_validate(model.about["preprocessing"])
+    known = Sites(tuple(model.sites), np.arange(0), np.arange(0))
+    sites = with_tested(known, inputs.cells, model.settings.data, encoding)
+    if others := sites.names[len(model.sites) :]:
+        inputs.warnings.append(
+            f"The rows of {listed(others)} get the shared model: the run had no such site."
+        )
+    rows = rows_by_site(sites.of_test, len(model.sites))
+    return dict(zip(model.sites, map(torch.from_numpy, rows), strict=True))
+
+
+def predictions(outputs: Tensor, about: Schema, threshold: Threshold | None = None) -> pd.DataFrame:
     if classes := shown_classes(about):
         chances = probabilities(outputs)
         classes += [str(extra) for extra in range(len(classes), chances.shape[1])]
         frame = pd.DataFrame(chances, columns=[f"probability {name}" for name in classes])
-        frame.insert(0, "prediction", np.array(classes, object)[predicted_classes(outputs).numpy()])
+        chosen = predicted_classes(outputs, threshold).numpy()
+        frame.insert(0, "prediction", np.array(classes, object)[chosen])
         return frame
     if (objective := about.get("objective")) == "next-word":
         return pd.DataFrame({"prediction": (outputs[:, 0] / outputs[:, 1]).exp().numpy()})
@@ -70,7 +95,7 @@ def predictions(outputs: Tensor, about: Schema) -> pd.DataFrame:
             0, "prediction", [" ".join(map(str, np.flatnonzero(p > 0.5))) for p in chances]
         )
         return frame
-    if objective == OWN_LOSS:
+    if objective in (OWN_LOSS, SURVIVAL):
         found = pd.DataFrame(outputs.reshape(len(outputs), -1).double().numpy())
         return (
             found.add_prefix("prediction ")

@@ -21,7 +21,6 @@ from strategies.seeding import derive_seed
 
 _LARGEST_LOSS_SAMPLE = 1024
 _SPANNING_EXAMPLES = 96
-_LEAST_GAP = 1.0  # or any update would be large beside a model that has learnt nothing
 
 Tensors = dict[str, Tensor]
 Loss = Callable[[Tensor, Tensor], Tensor]
@@ -69,6 +68,14 @@ class Backend(ABC):
         A trainer that carries state from round to round adds `keeps-state`. It uses and keeps
         that state only if it `remembers`.
         """
+
+    def opposite(self) -> Callable[[Tensor], Tensor] | None:
+        """What turns a batch's targets into their opposite, where there is only one."""
+        if self.num_classes == 2:
+            return lambda targets: 1 - targets
+        if self.num_classes or not self.targets.is_floating_point():
+            return None
+        return lambda targets: 2 * self.targets.mean(dim=0).to(targets) - targets
 
     def train_noisily(self, model: GlobalModel, round_: int, seed: int) -> Tensors:
         """If devices add noise, the `lengths` of honest updates with the least and the most."""
@@ -213,28 +220,27 @@ class Root(RootTraining, RootExamples):
         used = np.setdiff1d(np.arange(len(labels)), held)
         parts, examples = self._reference_parts(most, used)
         parts += [(held[own], None) for own in pretend_devices(labels[held], count, rng)]
+        parts += (wrong := self._mislabelled_parts(used))
         found = self._once(f"rehearsal-{most}-{count}", partial(self.train_on, parts))
-        references, pretenders = require_finite(found["updates"]).split([len(examples), count])
+        updates, mislabelled = found["updates"].split([len(examples) + count, len(wrong)])
+        references, pretenders = require_finite(updates).split([len(examples), count])
         return Rehearsal(
             References(references, examples),
             pretenders,
             keeps_state="keeps-state" in found,
             layer=self._largest_layer(rng.permutation(used)[:_SPANNING_EXAMPLES]),
             accuracy_after=self._accuracy_after if self.backend.num_classes else None,
-            separating=self._once("separating", self._separating).get("gradient"),
+            mislabelled=mislabelled if wrong and mislabelled.isfinite().all() else None,
         )
 
-    def _separating(self) -> Tensors:
-        """With two classes, the `gradient` of the gap between their mean logits, over that gap."""
-        labels, shares = self._balance
-        if self.backend.num_classes != 2 or len(labels.unique()) < 2:
-            return {}
-        with torch.enable_grad():
-            weights = self.model.weights.detach().requires_grad_()
-            outputs = self._differentiable_at(weights).outputs(self.subject.inputs)
-            gap = (outputs[:, 1] - outputs[:, 0]) @ (2 * shares * (2 * labels - 1))
-            (gradient,) = torch.autograd.grad(gap, weights)
-        return {"gradient": gradient / gap.detach().clamp(min=_LEAST_GAP)}
+    def _mislabelled_parts(self, used: np.ndarray) -> Parts:
+        """The lower and the upper half of the groups, each with the opposite of its targets."""
+        labels, opposite = self.backend.labels[used], self.backend.opposite()
+        halves = np.array_split(np.unique(labels), 2)
+        if opposite is None or not len(halves[1]):
+            return []
+        change = partial(_with_targets, change=opposite)
+        return [(used[np.isin(labels, half)], change) for half in halves]
 
     def _accuracy_after(self, update: Tensor) -> float:
         labels, shares = self._balance
@@ -252,3 +258,9 @@ class Root(RootTraining, RootExamples):
 
 def _relabel(inputs: Tensor, targets: Tensor, classes: np.ndarray) -> tuple[Tensor, Tensor]:
     return inputs, torch.from_numpy(np.resize(classes, targets.shape)).to(targets)
+
+
+def _with_targets(
+    inputs: Tensor, targets: Tensor, change: Callable[[Tensor], Tensor]
+) -> tuple[Tensor, Tensor]:
+    return inputs, change(targets)

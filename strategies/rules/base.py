@@ -57,8 +57,8 @@ class Rehearsal:
     """The largest dense layer's name, and its inputs for some of the references' examples."""
     accuracy_after: Callable[[Tensor], float] | None = None
     """Of the global model plus a `(d,)` update, on the root data. A regression has none."""
-    separating: Tensor | None = None
-    """With two classes: an update times this is the share that it adds to the gap between them."""
+    mislabelled: Tensor | None = None
+    """With two classes or a regression: two updates from training on the opposite targets."""
 
 
 class RootExamples(ABC):

@@ -76,9 +76,7 @@ def _encoded(sources: Sources, stack: Stack, encoding: TableEncoding, division: 
         tested = Stack([cells := sources.cells(sources.test, stack.warnings, encoding)])
         train, held = every, encoding.examples(cells)
         if sites:
-            sites = site_tables.with_tested(
-                sites, cells, stack.columns_in(settings.data.site_column)
-            )
+            sites = site_tables.with_tested(sites, cells, settings.data, encoding)
     if encoding.groups and {*encoding.groups} <= {*tested.columns}:
         stack.warnings += _on_groups(stack, tested, encoding.groups, division)
     next_word = "next-word" if settings.data.objective == "next-word" else ""

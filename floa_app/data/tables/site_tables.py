@@ -11,6 +11,7 @@ from floa_app.data.names import in_natural_order, names_in
 from floa_app.data.site_files import tested_rows
 from floa_app.data.sites import NO_SITE, Division, Sites, divide
 from floa_app.data.tables.cells import Cells
+from floa_app.data.tables.encoding import TableEncoding
 from floa_app.data.tables.files import Sheet
 from floa_app.data.tables.stack import Stack
 from floa_app.settings.specs import DataSpec
@@ -56,9 +57,13 @@ def divide_by(
     return divide(names, owners, classes, tested, groups)
 
 
-def with_tested(sites: Sites, test: Cells, columns: Sequence[str]) -> Sites:
-    """The rows of a table for testing belong to sites if it has the site column."""
-    if not columns or columns[0] not in test.table.frame:
+def with_tested(sites: Sites, test: Cells, spec: DataSpec, encoding: TableEncoding) -> Sites:
+    """The rows of another table belong to sites if it has the site column.
+
+    Where each site had a file, that is the column `site`, unless the model takes it.
+    """
+    columns = names_in(spec.site_column or "site", test.table.frame.columns)
+    if columns[0] not in {*test.table.frame.columns} - {own.name for own in encoding.features}:
         return replace(sites, of_test=np.full(len(test), NO_SITE))
     stack = Stack([test])
     named = Cells(test.table.with_frame(pd.DataFrame({columns[0]: sites.names})), test.conventions)

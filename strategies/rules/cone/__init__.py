@@ -26,7 +26,7 @@ from strategies.rules.cone.bar import USUAL_BAR, over_the_bar
 from strategies.rules.cone.evidence import Evidence
 from strategies.rules.cone.projection import as_masked, projected_view
 from strategies.rules.cone.view import View
-from strategies.rules.cone.weighing import fitted, limited, limited_by_size, prior_of, typical
+from strategies.rules.cone.weighing import fitted, limited, prior_of, typical
 from strategies.rules.limits import Count
 from strategies.rules.memory import Remembering
 from strategies.rules.numerics.arithmetic import clipping_factors
@@ -87,8 +87,8 @@ class ConeAudit(Remembering):
         if rehearsal is None:
             return references.updates
         found = [references.updates]
-        if rehearsal.separating is not None:
-            found.append(rehearsal.separating[None])
+        if rehearsal.mislabelled is not None:
+            found.append(rehearsal.mislabelled)
         room = min(_PROBES, MOST_DIRECTIONS - sum(map(len, found)))
         if room > 0 and not context.noisy_lengths():  # noise has no balance
             found.append(probes(references.updates, context.layout, room, context.generator))
@@ -121,14 +121,14 @@ class ConeAudit(Remembering):
             scales = scales.minimum(largest_scales)
         if len(kept := scores.nonzero()[:, 0]):
             prior = prior_of(view, kept, scores, scales)
-            if sizes := context.sizes:
-                prior, factors = sizes.weigh([devices[k] for k in kept.tolist()], prior)
+            if sizes := context.sizes:  # a fit to the root would starve sites that differ from it
+                weights, factors = sizes.weigh([devices[k] for k in kept.tolist()], prior)
                 scales[kept] *= factors
-            weights = fitted(view, kept, prior, scales, self.fit_steps, context)
-            if sizes:
-                weights = limited_by_size(weights, prior, view, kept, devices, sizes)
-            elif rehearsal:
-                weights = limited(weights, prior, view, kept, len(devices))
+            else:
+                weights = fitted(view, kept, prior, scales, self.fit_steps, context)
+                weights = (
+                    limited(weights, prior, view, kept, len(devices)) if rehearsal else weights
+                )
             scores[kept] = weights
         device = view.updates.device
         return replace(admission, scores=scores.to(device), scales=scales.to(device))

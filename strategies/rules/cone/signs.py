@@ -7,10 +7,11 @@ from torch import Tensor
 
 from strategies.rules.base import Rehearsal
 from strategies.rules.cone.balance import ROUNDING, imbalance
-from strategies.rules.cone.view import View
+from strategies.rules.cone.view import View, nearest_mixtures
 from strategies.rules.numerics.arithmetic import ratio
+from strategies.rules.numerics.kernels import gram
 
-_LEAST_MERGING = 0.15  # of the gap. A few pretend devices can all lie well below real ones
+_BENEFIT_OF_DOUBT = 0.01  # what wrong labels must explain, of the longest corner's square
 _SMALL_ROOT = 100
 _HARMFUL = 0.5  # of the model's accuracy
 
@@ -36,7 +37,7 @@ SIGNS = (
     Sign("rising", "raised most outputs, as reversed training does", 0.1, False),
     Sign("reversed", "looked more like reversed training than like training", 0.08),
     # Honest updates lie below 0 by any amount, so that gap says nothing of their upper end.
-    Sign("merging", "drew the two classes together, as swapped labels do", 0.05, beyond=0),
+    Sign("swapped", "looked more like training on the opposite labels", 0.25, beyond=0),
 )
 COLUMN = {sign.name: column for column, sign in enumerate(SIGNS)}
 
@@ -44,15 +45,16 @@ COLUMN = {sign.name: column for column, sign in enumerate(SIGNS)}
 def measure(view: View, rehearsal: Rehearsal) -> Tensor:
     """A row for each update, with a column for each sign."""
     signal = ratio(view.lengths - 2 * view.blur, view.bound).clamp(0, 1)
+    has_classes = rehearsal.accuracy_after is not None
     columns = {
         "imbalance": imbalance(view.updates, view.layout),
         "foreign": _foreign(view, rehearsal),
         "remainder": view.remainder,
         # A trainer's correction pulls against the device's own classes, and so raises the others.
-        "rising": -view.falling * (not rehearsal.keeps_state),
+        "rising": -view.falling * (has_classes and not rehearsal.keeps_state),
         # A short update is mostly noise, which points either way.
         "reversed": (view.mirrored - view.share) * signal,
-        "merging": _merging(view, rehearsal),
+        "swapped": _swapped(view, rehearsal),
     }
     return torch.stack([columns[sign.name] for sign in SIGNS], dim=1)
 
@@ -67,7 +69,8 @@ def limits(honest: Tensor, coverage: float, mirror: bool) -> Tensor:
     if high[COLUMN["imbalance"]] > ROUNDING:  # this loss or optimiser does not keep the balance
         found[COLUMN["imbalance"]] = torch.inf
     found[COLUMN["rising"]].clamp_(min=SIGNS[COLUMN["rising"]].margin)
-    found[COLUMN["merging"]].clamp_(min=_LEAST_MERGING)
+    swapped = COLUMN["swapped"]  # a few rows can all be hard ones, so the high values say little
+    found[swapped] = usual[swapped] + margins[swapped] / doubt[swapped]
     if not mirror:
         found[[COLUMN["rising"], COLUMN["reversed"]]] = torch.inf
     return found
@@ -83,7 +86,7 @@ def incriminating(odd: Tensor, view: View, rehearsal: Rehearsal) -> Tensor:
         odd = odd.index_fill(1, torch.tensor(COLUMN["rising"]), False)
     accuracy, found = rehearsal.accuracy_after, odd.clone()
     # Two references from a handful of examples can lean against an honest site in every round.
-    if rehearsal.separating is not None and view.references.examples.sum() < _SMALL_ROOT:
+    if rehearsal.mislabelled is not None and view.references.examples.sum() < _SMALL_ROOT:
         found[:, COLUMN["reversed"]] = False
     alone = (odd[:, COLUMN["remainder"]] & (odd.sum(dim=1) == 1)).nonzero()[:, 0].tolist()
     if accuracy is not None and alone:
@@ -93,13 +96,23 @@ def incriminating(odd: Tensor, view: View, rehearsal: Rehearsal) -> Tensor:
     return found
 
 
-def _merging(view: View, rehearsal: Rehearsal) -> Tensor:
-    """With two classes, wrong labels lie no farther from the cone than honest noise does."""
-    if rehearsal.separating is None:
+def _swapped(view: View, rehearsal: Rehearsal) -> Tensor:
+    """The share of wrong labels in the nearest mixture of right and wrong training.
+
+    It counts only as far as those explain what right labels leave unexplained. A site with a
+    population of its own lies far from both.
+    """
+    if rehearsal.mislabelled is None:
         return torch.zeros_like(view.share)
-    lost = -(view.updates @ rehearsal.separating).double().cpu()
-    # Honest training on one class narrows the gap too, but from inside the cone.
-    return (lost * (1 - view.share.square())).nan_to_num(torch.inf)
+    corners, g = (
+        torch.cat([view.references.updates, rehearsal.mislabelled]),
+        len(view.references.updates),
+    )
+    between, towards = gram(corners).cpu(), (view.updates.double() @ corners.double().T).cpu()
+    towards[:, g:] -= _BENEFIT_OF_DOUBT * between.diagonal().max()
+    shares, gap = nearest_mixtures(between, towards, view.lengths)
+    gap_to_right = nearest_mixtures(between[:g, :g], towards[:, :g], view.lengths)[1]
+    return ratio(gap_to_right - gap, gap_to_right).minimum(shares[:, g:].sum(dim=1)).clamp(min=0)
 
 
 def _foreign(view: View, rehearsal: Rehearsal) -> Tensor:

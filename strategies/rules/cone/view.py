@@ -17,6 +17,7 @@ _ENOUGH_EXAMPLES = 5  # for a class to count as covered by the root data
 _SHARE_OF_STAND_INS = 0.4
 _COPY = 0.99  # the cosine above which two updates are one vote
 _RIDGE = 1e-6  # references can be parallel, or zero
+_LONG = 1e3
 _MANY = 256  # from here on, all pairs would cost more than the rest of the audit
 
 
@@ -106,6 +107,23 @@ def cone_shares(between: Tensor, towards: Tensor) -> Tensor:
     targets = np.linalg.solve(lower, towards.numpy().T).T
     mixtures = np.stack([nnls(lower.T, target, maxiter=100 * len(lower))[0] for target in targets])
     return torch.from_numpy(np.linalg.norm(mixtures @ lower, axis=1)).clamp(max=1)
+
+
+def nearest_mixtures(between: Tensor, towards: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+    """For each vector, the nearest weighted mean of g corners: its weights and squared distance.
+
+    `between` holds the products among the corners, and `towards` the `(n, g)` products with them.
+    """
+    from scipy.optimize import nnls
+
+    scale = between.diagonal().max().clamp(min=1e-300)
+    # One more dimension, in which every corner and every vector is long, makes the sum 1.
+    among, with_them = ((own / scale + _LONG).numpy() for own in (between, towards))
+    lower = np.linalg.cholesky(among + _RIDGE * np.eye(len(among)))
+    targets = np.linalg.solve(lower, with_them.T).T
+    found = np.stack([nnls(lower.T, target, maxiter=100 * len(lower))[0] for target in targets])
+    shares = torch.from_numpy(found)
+    return shares, lengths.square() + ((shares @ between - 2 * towards) * shares).sum(dim=1)
 
 
 def _bound(lengths: Tensor, known: Tensor) -> Tensor:

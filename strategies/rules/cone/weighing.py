@@ -1,6 +1,5 @@
 """How much each admitted update counts. A low weight is no accusation."""
 
-from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -10,7 +9,6 @@ from strategies.rules.base import Context
 from strategies.rules.cone.view import View
 from strategies.rules.numerics.fitting import Adam, loss_slopes
 from strategies.rules.numerics.shares import within
-from strategies.rules.sizes import Sizes, cap_among
 
 _FIT_RATE = 0.5
 _COVERAGE_POWER = 4
@@ -52,21 +50,6 @@ def limited(weights: Tensor, prior: Tensor, view: View, kept: Tensor, count: int
     least = _LEAST * view.coverage**_COVERAGE_POWER / count / view.copies(kept).double()
     most = (_MOST * prior.clamp(min=1 / len(kept))).clamp(max=0.5 if len(kept) >= 4 else 1)
     return within(weights, least, most)
-
-
-def limited_by_size(
-    weights: Tensor, prior: Tensor, view: View, kept: Tensor, devices: Sequence[int], sizes: Sizes
-) -> Tensor:
-    """As `limited`, with each device's due in place of an even share, and under the sizes' cap.
-
-    A due counts for over an even share only as far as the prior bears it out, so that many rows
-    win no room for an update that is far from typical.
-    """
-    dues = sizes.dues([devices[k] for k in kept.tolist()])
-    fair = dues.minimum(prior.clamp(min=1 / len(kept)))
-    least = _LEAST * view.coverage**_COVERAGE_POWER * fair * len(kept) / len(devices)
-    most = (_MOST * prior.maximum(fair)).clamp(max=cap_among(len(kept), sizes.most))
-    return within(weights, least / view.copies(kept), most)
 
 
 def _fit(updates: Tensor, scales: Tensor, prior: Tensor, steps: int, context: Context) -> Tensor:
