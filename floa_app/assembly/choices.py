@@ -24,7 +24,8 @@ _BATCH = 512
 _ROUNDS = {"linear": 60, "tabular": 150, "mlp": 150}
 _LARGEST_RATES = {"linear": 0.1, "tabular": 0.01, "mlp": 0.03}
 _RATES = {"linear": 0.6, "tabular": 0.25, "mlp": 0.1}  # over the root of the number of inputs
-_PENALTIES = {"linear": 10.0, "tabular": 3.0, "mlp": 1.0}  # on half the squared weights, in rows
+_PENALTIES = {"linear": 10.0, "tabular": 10.0, "mlp": 1.0}  # on half the squared weights, in rows
+_IN_A_REGRESSION = 0.3  # times that, since a number says more than a class
 _SMALL_TABLE, _SMALL_LAYER = 300, 16
 _VALIDATION, _FEWEST_TO_VALIDATE = 0.1, 100
 _BORROWED, _BORROWED_A_CLASS = 200, 8
@@ -70,7 +71,8 @@ def _recipe(settings: Settings, data: Data, rows: int) -> Choices:
     """One step on a large batch is a gradient: it cannot diverge, or drift to one site's data."""
     model, inputs = str(settings.training.model), math.prod(data.description()["input-shape"])
     rate = min(_LARGEST_RATES[model], _RATES[model] / math.sqrt(inputs))
-    decay = settings.training.learning_rate * _PENALTIES[model] / rows
+    penalty = _PENALTIES[model] * (1 if data.classes or data.objective else _IN_A_REGRESSION)
+    decay = settings.training.learning_rate * penalty / rows
     return {
         "num-server-rounds": _ROUNDS[model],
         "local-steps": 1,

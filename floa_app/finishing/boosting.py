@@ -55,7 +55,7 @@ def _inverses(inputs: Tensor, curvature: Tensor) -> Tensor:
     """Of each column's Hessian, from `(rows, columns, width)` inputs."""
     products = torch.einsum("rca,rcb->cab", inputs, inputs).double()
     ridge = _RIDGE * torch.eye(inputs.shape[2], device=inputs.device)
-    return torch.linalg.inv(curvature * products + ridge).float()  # type: ignore[no-any-return]
+    return torch.linalg.inv(curvature * products + ridge).float()
 
 
 def _best_column(pulls: Tensor, blocks: Sequence[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:

@@ -150,7 +150,7 @@ class Experiment:
         plan, trainer, count = self.server, self.learner.trainer, len(self.split.devices)
         decay = trainer.forgets * round_size(count, plan.fraction_train) / count
         drift = [DriftCorrection(count, decay)] if trainer.corrects_drift else []
-        rows = partial(dict, self.rows()) if plan.by_rows else None
+        rows = self.rows().copy if plan.by_rows else None
         return Server(
             Judge(self.make_rule(), self.seed, plan.observe, self.protocol, rows),
             plan.fraction_train,

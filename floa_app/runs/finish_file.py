@@ -4,6 +4,8 @@ import hashlib
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from floa_app.finishing.calibration import Calibration
 from floa_app.finishing.finish import Finish, SiteModel
 from floa_app.runs.folder import FORMAT_VERSION, RunFolder
@@ -19,7 +21,8 @@ def write_finish(folder: RunFolder, finish: Finish) -> None:
     """Nothing is written if it leaves the model as it is."""
     if finish == Finish():
         return
-    tensors, sites = {}, []
+    tensors: dict[str, Tensor] = {}
+    sites = []
     for number, (name, own) in enumerate(finish.sites.items()):
         tensors |= prefixed(f"site-{number}", own.tensors)
         sites.append({"name": name, "kind": own.kind, "calibration": vars(own.calibration)})

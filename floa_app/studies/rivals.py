@@ -77,7 +77,8 @@ class Rivals:
         """In a shaped table, the inputs that are no pieces, and each number's flag for missing."""
         if "made_for" not in self.data.preprocessing:
             return None
-        plain, flags, start = [], {}, 0
+        plain: list[int] = []
+        flags, start = {}, 0
         for column in TableEncoding.model_validate(self.data.preprocessing).features:
             is_number = column.categories is None
             plain += range(

@@ -26,7 +26,7 @@ from strategies.rules.cone.bar import USUAL_BAR, over_the_bar
 from strategies.rules.cone.evidence import Evidence
 from strategies.rules.cone.projection import as_masked, projected_view
 from strategies.rules.cone.view import View
-from strategies.rules.cone.weighing import fitted, limited, prior_of, typical
+from strategies.rules.cone.weighing import doubts, fitted, limited, prior_of, typical
 from strategies.rules.limits import Count
 from strategies.rules.memory import Remembering
 from strategies.rules.numerics.arithmetic import clipping_factors
@@ -121,8 +121,9 @@ class ConeAudit(Remembering):
             scales = scales.minimum(largest_scales)
         if len(kept := scores.nonzero()[:, 0]):
             prior = prior_of(view, kept, scores, scales)
-            if sizes := context.sizes:  # a fit to the root would starve sites that differ from it
-                weights, factors = sizes.weigh([devices[k] for k in kept.tolist()], prior)
+            if sizes := context.sizes:
+                own = doubts(view, prior)
+                weights, factors = sizes.weigh([devices[k] for k in kept.tolist()], own)
                 scales[kept] *= factors
             else:
                 weights = fitted(view, kept, prior, scales, self.fit_steps, context)

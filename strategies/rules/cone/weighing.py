@@ -33,6 +33,14 @@ def prior_of(view: View, kept: Tensor, scores: Tensor, scales: Tensor) -> Tensor
     return (short - view.copies(kept).log() + scores[kept].log()).softmax(0)
 
 
+def doubts(view: View, prior: Tensor) -> Tensor:
+    """What multiplies the dues of sites: 1, as far as the root data covers the classes.
+
+    Real sites differ, and `prior` or a fit to the root would starve those that are least typical.
+    """
+    return (prior / prior.max()) ** (1 - view.coverage**_COVERAGE_POWER)
+
+
 def fitted(
     view: View, kept: Tensor, prior: Tensor, scales: Tensor, steps: int, context: Context
 ) -> Tensor:
