@@ -34,7 +34,8 @@ def _on_sites(settings: Settings, experiment: Experiment) -> Iterator[str]:
     count, given = len(split.devices), settings.run.num_devices
     if given not in (RunSpec().num_devices, count) or settings.data.partition != "iid":
         yield f"The {count} sites are the devices, so num-devices and partition have no effect."
-    if not data.root_examples and len(split.root) > _LARGE_LOAN * len(data.train.targets):
+    is_taken = not data.root_examples and settings.data.root != "borrowed"
+    if is_taken and len(split.root) > _LARGE_LOAN * len(data.train.targets):
         yield (
             f"The root set takes {len(split.root)} of the sites' {len(data.train.targets)} "
             "training examples; lower root-size, or set root-dataset."

@@ -29,11 +29,12 @@ from strategies.rules.cone.view import View
 from strategies.rules.cone.weighing import doubts, fitted, limited, prior_of, typical
 from strategies.rules.limits import Count
 from strategies.rules.memory import Remembering
-from strategies.rules.numerics.arithmetic import clipping_factors
+from strategies.rules.numerics.arithmetic import clipping_factors, ratio
 from strategies.rules.updates import MOST_DIRECTIONS, Masked, Updates
 
 _FIRST_PRETENDERS, _PRETENDERS, _PRETENDERS_KEPT = 24, 4, 96
 _PROBES = 3
+_FAR_REVERSED = 0.4
 _NOISY_CLIP = 1.25  # times the usual length with noise
 
 
@@ -112,7 +113,7 @@ class ConeAudit(Remembering):
         if not self.history:
             self.load_state_dict({k: v for k, v in self.memory.items() if k == "pretenders"})
         if rehearsal:
-            admission = self._by_evidence(view, rehearsal, devices)
+            admission = self._by_evidence(view, rehearsal, devices, context.sizes is not None)
         else:
             admission = self._by_bar(view, self._remember(devices, view))
         scales = clipping_factors(view.lengths, view.bound if self.clip else torch.inf)
@@ -134,13 +135,19 @@ class ConeAudit(Remembering):
         device = view.updates.device
         return replace(admission, scores=scores.to(device), scales=scales.to(device))
 
-    def _by_evidence(self, view: View, rehearsal: Rehearsal, devices: Sequence[int]) -> Verdict:
+    def _by_evidence(
+        self, view: View, rehearsal: Rehearsal, devices: Sequence[int], by_size: bool
+    ) -> Verdict:
         """Refuse what is odd beside pretend devices. The scores say how typical the rest are."""
         measured = signs.measure(view, rehearsal)
         own, pretended = measured.split([len(devices), len(rehearsal.updates)])
         honest = torch.cat([self.recall("pretenders", pretended[:0]), pretended])
         honest = self.memory["pretenders"] = honest[-_PRETENDERS_KEPT:].clone()
         odd = own > signs.limits(honest, view.coverage, self.mirror)
+        if by_size and self.mirror and not rehearsal.keeps_state:
+            bar = _FAR_REVERSED + signs.ambiguity(honest)
+            is_reversed = self._leanings(devices, view) * view.coverage**2 < -bar
+            odd[:, signs.COLUMN["reversed"]] |= is_reversed
         remainders = view.remainder[: len(devices)]
         cases = self._gather(devices, signs.incriminating(odd, view, rehearsal), remainders)
         reasons = [
@@ -160,6 +167,18 @@ class ConeAudit(Remembering):
         scores *= torch.tensor([not reason for reason in reasons])
         findings = [case.finding(view.coverage) for case in cases]
         return Verdict(scores, torch.ones_like(scores), reasons, findings)
+
+    def _leanings(self, devices: Sequence[int], view: View) -> Tensor:
+        """Each device's mean lead so far, in which an update counts by its length to the fourth.
+
+        Near a minimum an update is short and points either way, reversed or not. The long ones of
+        the first rounds tell. With equal weights, `typical` acts on the leads instead.
+        """
+        counts = (view.lengths - 2 * view.blur).clamp(min=0).minimum(view.bound) ** 4
+        now = torch.stack([counts * view.lead, counts], dim=1)
+        for device, row in zip(devices, now, strict=False):
+            self.memory[f"leaning/{device}"] = self.recall(f"leaning/{device}", 0 * row) + row
+        return ratio(*torch.stack([self.memory[f"leaning/{device}"] for device in devices]).T)
 
     def _gather(self, devices: Sequence[int], odd: Tensor, remainders: Tensor) -> list[Evidence]:
         cases = []

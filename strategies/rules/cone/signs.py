@@ -12,6 +12,7 @@ from strategies.rules.numerics.arithmetic import ratio
 from strategies.rules.numerics.kernels import gram
 
 _BENEFIT_OF_DOUBT = 0.01  # what wrong labels must explain, of the longest corner's square
+_BEYOND = 0.7  # of the gap between the pretend devices' median and their high values
 _SMALL_ROOT = 100
 _HARMFUL = 0.5  # of the model's accuracy
 
@@ -26,8 +27,6 @@ class Sign:
     """Its limit is at least this far above the pretend devices' usual values."""
     needs_classes: bool = True
     """Whether honest devices measure higher when the root data lacks their classes."""
-    beyond: float = 0.7
-    """The limit rises by this much of the gap between their median and their high values."""
 
 
 SIGNS = (
@@ -36,8 +35,7 @@ SIGNS = (
     Sign("remainder", "lay far from any training on correct labels", 0.1),
     Sign("rising", "raised most outputs, as reversed training does", 0.1, False),
     Sign("reversed", "looked more like reversed training than like training", 0.08),
-    # Honest updates lie below 0 by any amount, so that gap says nothing of their upper end.
-    Sign("swapped", "looked more like training on the opposite labels", 0.25, beyond=0),
+    Sign("swapped", "looked more like training on the opposite labels", 0.25),
 )
 COLUMN = {sign.name: column for column, sign in enumerate(SIGNS)}
 
@@ -63,17 +61,22 @@ def limits(honest: Tensor, coverage: float, mirror: bool) -> Tensor:
     """For each sign the most that is not odd, from what pretend devices measured."""
     usual, high = honest.quantile(0.5, dim=0), honest.quantile(0.95, dim=0)
     least = torch.tensor([sign.margin for sign in SIGNS])
-    margins = least + high.new_tensor([sign.beyond for sign in SIGNS]) * (high - usual)
+    margins = least + _BEYOND * (high - usual)
     doubt = torch.tensor([max(coverage, 0.1) ** (2 * sign.needs_classes) for sign in SIGNS])
     found = high + margins / doubt
     if high[COLUMN["imbalance"]] > ROUNDING:  # this loss or optimiser does not keep the balance
         found[COLUMN["imbalance"]] = torch.inf
     found[COLUMN["rising"]].clamp_(min=SIGNS[COLUMN["rising"]].margin)
-    swapped = COLUMN["swapped"]  # a few rows can all be hard ones, so the high values say little
-    found[swapped] = usual[swapped] + margins[swapped] / doubt[swapped]
+    # A few rows can all be hard ones, so the pretend devices' high values say nothing here.
+    found[COLUMN["swapped"]] = ambiguity(honest) + (least / doubt)[COLUMN["swapped"]]
     if not mirror:
         found[[COLUMN["rising"], COLUMN["reversed"]]] = torch.inf
     return found
+
+
+def ambiguity(honest: Tensor) -> Tensor:
+    """Twice the pretend devices' usual share of wrong labels: 0, unless the inputs say little."""
+    return 2 * honest[:, COLUMN["swapped"]].quantile(0.5)
 
 
 def incriminating(odd: Tensor, view: View, rehearsal: Rehearsal) -> Tensor:
