@@ -18,6 +18,7 @@ from tiny_models import CALM, texts, write_models
 
 from floa_app.data.texts import as_bytes
 from floa_app.pretrained import hub, hugging_face
+from floa_app.pretrained.embedding import Embedding
 from floa_app.training.evaluation import Evaluator
 
 
@@ -61,23 +62,9 @@ def test_a_frozen_backbone_runs_once(floa, table, monkeypatch):
     assert torch.equal(floa(*table, *CALM).weights, first.weights)
 
 
-def test_only_the_second_factors_travel_and_plain_peft_gives_the_same_answers(floa, table, models):
-    run = floa(*table, *CALM, "lora-rank=2")
+def test_only_the_second_factors_travel(floa, table):
     second_factors, head = 2 * (4 * 16 + 32 + 16), 2 * 16 + 2
-    assert f"; {second_factors + head} parameters" in run.output
-    base = transformers.AutoModel.from_pretrained(models / "bert")
-    model = peft.PeftModel.from_pretrained(base, run.folder / "adapter").eval()
-    tokens = transformers.AutoTokenizer.from_pretrained(models / "bert")(
-        texts().Text[0], return_tensors="pt"
-    )
-    with torch.no_grad():
-        mean = model(**tokens).last_hidden_state.mean(dim=1)
-    head = load_file(run.folder / "adapter/head.safetensors")
-    normal = torch.nn.functional.layer_norm((mean - head["mean"]) / head["std"], [16])
-    logits = torch.nn.functional.linear(normal, head["weight"], head["bias"])
-    assert_close(
-        predicted(run.folder, "t.csv")["probability Pets"][0], logits.softmax(1)[0, 1], 1e-4
-    )
+    assert f"; {second_factors + head} parameters" in floa(*table, *CALM, "lora-rank=2").output
 
 
 def test_next_word_training_has_the_perplexity_that_transformers_computes(floa, table, models):
@@ -101,7 +88,7 @@ def test_next_word_training_has_the_perplexity_that_transformers_computes(floa, 
 
 @pytest.mark.parametrize("next_word", [False, True])
 def test_texts_of_unlike_length_are_not_padded_together_and_keep_their_order(models, next_word):
-    backbone = hugging_face.TextBackbone(hub.locate(f"{models}/gpt"), next_word, 64)
+    backbone = hugging_face.TextBackbone(hub.locate(f"{models}/gpt"), next_word, 64, Embedding())
     backbone.module.eval()
     compute = backbone.surprises if next_word else backbone.features
     said = ["cat " * 60, "dog", "my fee", "loan " * 58, "bank", "fish bird"]

@@ -19,7 +19,7 @@ from helpers import command
 from PIL import Image
 from records import saved
 from safetensors.torch import load_file, save_file
-from tiny_models import CALM, WORDS, texts, write_models, write_tokenizer
+from tiny_models import CALM, WORDS, texts, write_models, write_modules, write_tokenizer
 
 from floa_app.assembly.problem import load_problem
 from floa_app.data.schema import read_own_data
@@ -125,7 +125,7 @@ def test_long_texts_are_read_whole_unless_a_stored_model_does_not_say_so():
     data = data_for("hf:bert")
     assert (len(data.sample(20)[0].unique(dim=0)) > 10, data.warnings) == (True, ())
     stored = data.description()
-    for field in ("files", "revision", "longest"):
+    for field in ("files", "revision", "longest", "embedding"):
         del stored["preprocessing"]["backbone"][field]
     edit("bert/config.json", note="only the weights count")
     features = converter(stored, settings("hf:bert"))(as_bytes(frame.Text[:20]))
@@ -143,7 +143,9 @@ class Hub(BaseHTTPRequestHandler):
         commit = self.server.names.get(revision, revision)
         if parts[:2] != ["some", "one"] or commit not in self.server.commits:
             return self.send_error(404)
-        files = {own.name: own.read_bytes() for own in Path(self.server.commits[commit]).iterdir()}
+        folder = Path(self.server.commits[commit])
+        found = filter(Path.is_file, folder.rglob("*"))
+        files = {own.relative_to(folder).as_posix(): own.read_bytes() for own in found}
         listed = [
             {"type": "file", "path": k, "rfilename": k, "size": len(v), "oid": self.tag(v)}
             for k, v in files.items()
@@ -242,6 +244,27 @@ def test_timm_takes_a_revision_and_a_download_serves_without_the_hub(served, mon
     assert not served.requests
     with pytest.raises(InputError, match=r"cannot be reached.*no route"):
         data_for("timm:some/one")
+
+
+def test_of_the_subfolders_only_a_sentence_models_own_are_downloaded(served, monkeypatch):
+    write_modules(Path("bert"), {"pooling_mode": "cls"}, "Dense", "Normalize")
+    shutil.copytree("gpt", "bert/onnx")
+    Path("bert/2_Dense/pytorch_model.bin").write_text("a pickle")
+    Path("bert/README.md").write_text('Each text should start with "query: "')
+    fetched, local = data_for("hf:some/one"), data_for("hf:bert")
+    assert torch.equal(fetched.sample(8)[0], local.sample(8)[0])
+    snapshot = next(Path("downloads").rglob(f"snapshots/{FIRST}"))
+    assert {own.relative_to(snapshot).as_posix() for own in snapshot.glob("*/*")} == {
+        "1_Pooling/config.json",
+        "2_Dense/config.json",
+        "2_Dense/model.safetensors",
+    }
+    monkeypatch.setattr(hub, "get_hf_file_metadata", Mock(side_effect=ConnectionError("no route")))
+    start_afresh()
+    assert data_for("hf:some/one").description() == fetched.description()
+    (snapshot / "1_Pooling/config.json").unlink()
+    with pytest.raises(InputError, match=r"1_Pooling/config\.json was never downloaded"):
+        data_for("hf:some/one")
 
 
 @pytest.mark.parametrize("has_safetensors", [True, False])

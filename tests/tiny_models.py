@@ -1,10 +1,13 @@
 """Tiny random models in a folder, and texts for them, so that no network is needed."""
 
+import json
+
 import numpy as np
 import pandas as pd
 import timm
 import torch
 import transformers
+from safetensors.torch import save_file
 
 TOPICS = {"Pets": "cat dog fish bird", "Money": "bank card fee loan"}
 WORDS = [
@@ -47,3 +50,33 @@ def write_models(folder, positions=64):
         timm.create_model("test_resnet"), folder / "resnet", safe_serialization=True
     )
     return folder
+
+
+def write_json(path, content):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(json.dumps(content))
+
+
+def write_modules(folder, pooling, *later):
+    """Make it a sentence model, in the layout of sentence-transformers. A Dense gives 8 numbers."""
+    kinds = ["Transformer", "Pooling", *later]
+    paths = ["", *(f"{place}_{kind}" for place, kind in enumerate(kinds[1:], 1))]
+    modules = [
+        {"path": path, "type": f"sentence_transformers.models.{kind}"}
+        for path, kind in zip(paths, kinds, strict=True)
+    ]
+    write_json(folder / "modules.json", modules)
+    write_json(folder / "1_Pooling/config.json", {"word_embedding_dimension": 16, **pooling})
+    torch.manual_seed(1)
+    for number, path in enumerate(own for own in paths if own.endswith("Dense")):
+        sizes = {"in_features": 8 if number else 16, "out_features": 8, "bias": not number}
+        activation = "linear.Identity" if number else "activation.Tanh"
+        config = sizes | {"activation_function": f"torch.nn.modules.{activation}"}
+        write_json(folder / path / "config.json", config)
+        weights = torch.nn.Linear(**sizes).state_dict(prefix="linear.")
+        save_file(weights, folder / path / "model.safetensors")
+
+
+def write_prompts(folder, default=None, **prompts):
+    content = {"prompts": prompts, "default_prompt_name": default}
+    write_json(folder / "config_sentence_transformers.json", content)

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
@@ -14,9 +15,6 @@ from strategies.protocol.packets import digest
 
 if TYPE_CHECKING:  # the hub's client is an extra
     from floa_app.pretrained.hub import Source
-
-LONGEST_TEXT = 512
-"""Tokens, where `max-tokens` is not set."""
 
 _COPIES_WHILE_LOADING = 2
 _EXAMPLES_AT_ONCE = 32
@@ -42,6 +40,10 @@ class Backbone(ABC):
     def warnings(self, raw: Tensor) -> Sequence[str]:
         return ()
 
+    def write_embedding(self, folder: Path) -> None:
+        """Write what a program needs, beside the module, to compute the same `features`."""
+        return
+
     def in_pieces(self, compute: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
         """`compute(inputs)`, which treats each example alone, in less time and memory."""
         pieces = self._alike(inputs)
@@ -65,8 +67,7 @@ class Backbone(ABC):
                 f"its checkpoint lacks {len(self.missing):,} of the model's tensors, such as "
                 f"{self.missing[0]}, which would be random; it does not fit its config.json"
             )
-        about = {"digest": self.digest, "files": self.files, "revision": self.source.revision}
-        return about | ({"longest": LONGEST_TEXT} if self.takes == "text" else {})
+        return {"digest": self.digest, "files": self.files, "revision": self.source.revision}
 
     def require_identity(self, stored: Mapping[str, Any]) -> None:
         """Without `files`, the weights alone count."""

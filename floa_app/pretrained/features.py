@@ -14,10 +14,11 @@ from strategies.protocol.packets import digest
 _VERSION = 2
 
 
-def features_of(backbone: Backbone, raw: Tensor, options: str, device: torch.device) -> Tensor:
+def features_of(backbone: Backbone, raw: Tensor, choices: object, device: torch.device) -> Tensor:
+    """`choices` is whatever shapes the features beside the backbone's files, as JSON."""
     is_text = backbone.takes == "text"
     kept = backbone.prepare(raw) if is_text else raw
-    name = digest({"inputs": kept}, {"of": [backbone.digest, backbone.files, options]})[:32]
+    name = digest({"inputs": kept}, {"of": [backbone.digest, backbone.files, choices]})[:32]
     path = cache_folder() / "features" / f"{name}.safetensors"
     with suppress(InputError):  # absent or damaged: compute again
         return read_tensors(path, _VERSION)[0]["features"]

@@ -5,6 +5,7 @@ The libraries are only ever given the folder, so that this download is all that 
 
 import hashlib
 import json
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -29,10 +30,12 @@ from huggingface_hub.utils import (
 from floa_app.support.errors import InputError, describe
 
 CONFIG = "config.json"
+CARD = "README.md"
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.spm", "*.codes", "*.tiktoken", "*.tokenizer"]
 _WEIGHTS = ["model*.safetensors"]
 _NEVER = ["*/*", "adapter_config.json"]  # which would name another repository
+_IN_A_SUBFOLDER = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _OF_THE_SAVING = "transformers_version", "_name_or_path"
 
 
@@ -47,14 +50,27 @@ class Source:
     def fetch_weights(self) -> None:
         """They come last, so that a model that is refused need not be downloaded."""
         if self.is_online:
-            _download(self.name, self.revision, _WEIGHTS)
+            _download(self.name, self.revision, _WEIGHTS, _NEVER)
+
+    def fetch(self, name: str) -> Path:
+        """The path of a file in a subfolder, which is downloaded only now that it is needed."""
+        if not _IN_A_SUBFOLDER.fullmatch(name):  # the name comes from a downloaded file
+            raise InputError(f"{name!r} is not in a subfolder of the model")
+        if not (path := self.folder / name).exists() and self.is_online:
+            _download(self.name, self.revision, [name], [])
+        if not path.exists():
+            is_offline = self.revision and not self.is_online
+            raise InputError(
+                f"{name} was never downloaded, and the hub cannot serve it now"
+                if is_offline
+                else f"{name} is missing"
+            )
+        return path
 
     def digests(self, files: Iterable[str]) -> dict[str, str]:
         """Of those that exist. Line endings and the layout of JSON make no difference."""
-        paths = (self.folder / name for name in sorted(set(files)))
-        return {
-            path.name: hashlib.sha256(_content(path)).hexdigest() for path in paths if path.exists()
-        }
+        found = [name for name in sorted(set(files)) if (self.folder / name).exists()]
+        return {name: hashlib.sha256(_content(self.folder / name)).hexdigest() for name in found}
 
 
 def locate(spelt: str, stored_revision: str = "", owner: str = "") -> Source:
@@ -73,7 +89,7 @@ def locate(spelt: str, stored_revision: str = "", owner: str = "") -> Source:
 @cache  # so that a branch means one commit for as long as the process lives
 def _on_hub(name: str, revision: str) -> Source:
     if not (trouble := _trouble(name, revision)):
-        folder = _download(name, revision, _SMALL_FILES)
+        folder = _download(name, revision, [CARD, *_SMALL_FILES], _NEVER)
     elif isinstance(config := try_to_load_from_cache(name, CONFIG, revision=revision), str):
         folder = Path(config).parent
     else:
@@ -98,10 +114,10 @@ def _trouble(name: str, revision: str) -> str:
     return ""
 
 
-def _download(name: str, revision: str, files: list[str]) -> Path:
+def _download(name: str, revision: str, files: list[str], never: list[str]) -> Path:
     with _quietly():
         return Path(
-            snapshot_download(name, revision=revision, allow_patterns=files, ignore_patterns=_NEVER)
+            snapshot_download(name, revision=revision, allow_patterns=files, ignore_patterns=never)
         )
 
 
@@ -116,6 +132,8 @@ def _quietly() -> Iterator[None]:
 
 
 def _content(path: Path) -> bytes:
+    if path.suffix == ".safetensors":
+        return path.read_bytes()
     if path.suffix != ".json":
         return path.read_bytes().replace(b"\r\n", b"\n")
     content = json.loads(path.read_bytes())

@@ -1,5 +1,6 @@
 """Text models, through transformers."""
 
+import json
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import safetensors.torch
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, pad
@@ -16,6 +18,7 @@ from transformers.utils import logging
 
 from floa_app.data.texts import TEXT_BYTES, texts_of
 from floa_app.pretrained.backbone import Backbone, require_room
+from floa_app.pretrained.embedding import Embedding
 from floa_app.pretrained.hub import CONFIG, Source
 from floa_app.support.errors import InputError
 
@@ -73,7 +76,14 @@ class TextBackbone(Backbone):
 
     @_quiet()
     @_without_kernels()
-    def __init__(self, source: Source, next_word: bool, longest: int, max_tokens: int = 0) -> None:
+    def __init__(
+        self,
+        source: Source,
+        next_word: bool,
+        longest: int,
+        embedding: Embedding,
+        max_tokens: int = 0,
+    ) -> None:
         """Without `max_tokens`, a text may have `longest` tokens, if the model takes so many."""
         config = _checked_config(source.folder, next_word)
         most = getattr(config, "max_position_embeddings", 1 << 20)
@@ -85,6 +95,9 @@ class TextBackbone(Backbone):
         self._tokenizer = AutoTokenizer.from_pretrained(source.folder, **_LOCAL)
         if len(self._tokenizer) <= len(self._tokenizer.all_special_tokens):  # made from nothing
             raise InputError("its tokenizer's files are missing")
+        self._most, self._longest, self.embedding = max_tokens, longest, embedding
+        self._skipped = self._skipped_tokens()
+        self._dense = _dense_weights(source, embedding, config)
         source.fetch_weights()
         loaded: Any = kind.from_pretrained(
             source.folder,
@@ -98,10 +111,22 @@ class TextBackbone(Backbone):
         self.module, loading = loaded
         self.missing = sorted(own for own in loading["missing_keys"] if not _is_unused(own))
         vocabulary = self._tokenizer.vocab_files_names.values()
-        self.source, self.files = source, source.digests([CONFIG, *_TOKENIZER_FILES, *vocabulary])
-        self._most = max_tokens
+        dense = (layer.file for layer in embedding.dense_layers)
+        self.files = source.digests([CONFIG, *_TOKENIZER_FILES, *vocabulary, *dense])
+        self.source = source
         # So that the first word is predicted too, and a text of one word has a loss.
         self._start = self._tokenizer.bos_token_id if next_word else None
+
+    def identity(self) -> dict[str, Any]:
+        own = {"longest": self._longest, "embedding": self.embedding.as_json()}
+        return super().identity() | own
+
+    def write_embedding(self, folder: Path) -> None:
+        counts = {"max-tokens": self._most, "skipped-tokens": self._skipped}
+        steps = json.dumps(self.embedding.as_json() | counts, indent=2)
+        (folder / "embedding.json").write_text(steps)
+        if self._dense:
+            safetensors.torch.save_file(self._dense, folder / "dense.safetensors")
 
     def prepare(self, raw: Tensor) -> Tensor:
         rows = (torch.tensor(ids[: self._most]) for ids in self._tokens(raw, self._most))
@@ -114,11 +139,13 @@ class TextBackbone(Backbone):
         return [f"{cut:,} texts are cut to {limit}."] if cut else []
 
     def features(self, prepared: Tensor) -> Tensor:
-        """The mean over the tokens."""
         prepared = prepared[:, : int(_lengths(prepared).max())]
         ids, mask = prepared.clamp(min=0), prepared != _NO_TOKEN
         states = self.module(input_ids=ids, attention_mask=mask.long()).last_hidden_state
-        return (states * mask[..., None]).sum(dim=1) / mask.sum(dim=1, keepdim=True)
+        # A short text can merge with the end of the prefix, so its last token always counts.
+        first = (_lengths(prepared) - 1).clamp(max=self._skipped)
+        counted = mask & (torch.arange(mask.shape[1], device=mask.device) >= first[:, None])
+        return self.embedding.vectors(states, counted, self._dense)
 
     def surprises(self, prepared: Tensor) -> Tensor:
         """For each text, the sum of its tokens' losses and their number."""
@@ -140,13 +167,44 @@ class TextBackbone(Backbone):
     def _tokens(self, raw: Tensor, most: int) -> list[list[int]]:
         found = []
         for piece in raw.split(_TEXTS_AT_ONCE):
-            found += self._tokenizer(texts_of(piece), truncation=True, max_length=most).input_ids
+            texts = [self.embedding.written(text) for text in texts_of(piece)]
+            found += self._tokenizer(texts, truncation=True, max_length=most).input_ids
         start = [] if self._start is None else [self._start]
         return [ids if ids[:1] == start else start + ids for ids in found]
 
+    def _skipped_tokens(self) -> int:
+        """How many tokens at the start of every text the pooling leaves out."""
+        if not self.embedding.prefix:
+            return 0
+        ids = self._tokenizer(self.embedding.written("")).input_ids
+        if len(ids) >= self._most:
+            raise InputError(
+                f"the prefix {self.embedding.prefix!r} takes {len(ids)} of {self._most} tokens, "
+                "which leaves none for the text; raise max-tokens"
+            )
+        if self.embedding.pools_prefix:
+            return 0
+        return len(ids) - 1 if ids[-1] in self._tokenizer.all_special_ids else len(ids)
+
+
+def _dense_weights(source: Source, embedding: Embedding, config: Any) -> dict[str, Tensor]:
+    """Of the layers after the pooling. They are no part of the module, so LoRA leaves them."""
+    weights: dict[str, Tensor] = {}
+    width = 0
+    for layer in embedding.dense_layers:
+        width = width or config.hidden_size * len(embedding.pooling)
+        found = safetensors.torch.load_file(source.fetch(layer.file))
+        weight = found.get("linear.weight", torch.empty(0))
+        bias = found.get("linear.bias", torch.zeros(len(weight)))
+        if weight.shape != (*bias.shape, width):
+            raise InputError(f"{layer.file} has no dense layer for vectors of {width} numbers")
+        weights |= {f"{layer.folder}.weight": weight.float(), f"{layer.folder}.bias": bias.float()}
+        width = len(weight)
+    return weights
+
 
 def _is_unused(weight: str) -> bool:
-    """The features are the mean over the tokens, and a masked language model has no pooler."""
+    """The features come from the tokens' states, and a masked language model has no pooler."""
     return weight.startswith("pooler.")
 
 

@@ -27,8 +27,9 @@ def adapted(data: Data, settings: Settings, stored: Schema | None = None) -> Dat
     """With features in place of its inputs, or for LoRA with tokens or plain pixels.
 
     `stored` is the description of a run that resumes, whose backbone and scale are then kept.
+    That of an unfinished run of format version 1 says nothing of its backbone.
     """
-    about = stored["preprocessing"].get("backbone") if stored else None
+    about = stored["preprocessing"].get("backbone", {}) if stored else None
     backbone, how = frozen_backbone(settings, about), dict(data.preprocessing)
     if backbone.takes == "image" and how.get("kind") != "image":
         raise InputError(f"model {settings.training.model} takes images")
@@ -63,21 +64,20 @@ def _fitted(backbone: Backbone, train: Tensor, objective: str, settings: Setting
     if objective == "next-word":
         return about
     rows = train[:: -(-len(train) // _SAMPLE)] if settings.training.lora_rank else train
-    return about | _moments(_features(backbone, rows, settings))
+    return about | _moments(_features(backbone, rows, about, settings))
 
 
 def _converted(raw: Tensor, about: Schema, settings: Settings) -> Tensor:
     backbone = frozen_backbone(settings, about)
     if about["lora-rank"]:
         return backbone.prepare(raw)
-    return _standardised(_features(backbone, raw, settings), about)
+    return _standardised(_features(backbone, raw, about, settings), about)
 
 
-def _features(backbone: Backbone, raw: Tensor, settings: Settings) -> Tensor:
+def _features(backbone: Backbone, raw: Tensor, about: Schema, settings: Settings) -> Tensor:
     raw = raw.to(torch.uint8) if backbone.takes == "text" else raw
-    return features_of(
-        backbone, raw, settings.training.model_options, accelerator(settings.run.accelerator)
-    )
+    choices = [settings.training.model_options, about.get("embedding")]
+    return features_of(backbone, raw, choices, accelerator(settings.run.accelerator))
 
 
 def _moments(features: Tensor) -> dict[str, list[float]]:

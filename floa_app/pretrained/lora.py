@@ -75,7 +75,7 @@ class Tuned(nn.Module):
         return self.head(backbone.in_pieces(backbone.features, inputs))
 
     def save_adapter(self, folder: Path) -> None:
-        """In peft's own format, with the head beside it. A failed write changes nothing."""
+        """In peft's own format, with what else predicting needs. A failed write changes nothing."""
         try:
             with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".adapter") as beside:
                 self._write_adapter(Path(beside))
@@ -94,6 +94,7 @@ class Tuned(nn.Module):
             state = {**self.head.linear.state_dict(), **dict(self.head.named_buffers())}
             state = {name: own.cpu() for name, own in state.items()}
             safetensors.torch.save_file(state, folder / "head.safetensors")
+            self._backbone.write_embedding(folder)
 
 
 def _targets(module: nn.Module) -> list[str]:

@@ -4,19 +4,25 @@ import importlib
 from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
+from typing import TYPE_CHECKING
 
 from floa_app.data.cache import fingerprint
 from floa_app.data.schema import Schema
-from floa_app.pretrained.backbone import LONGEST_TEXT, Backbone
+from floa_app.pretrained.backbone import Backbone
+from floa_app.pretrained.embedding import Embedding, EmbeddingOptions
+from floa_app.settings.checking import validate_as
 from floa_app.settings.model import Settings
 from floa_app.settings.options import bind, parse_options
-from floa_app.support.errors import InputError, blame, require_installed
+from floa_app.support.errors import InputError, blame, require_installed, unknown
 from floa_app.training.network import seeded
 
-_LIBRARIES = {
-    "hf": ("transformers", "hugging_face", "TextBackbone"),
-    "timm": ("timm", "timm_images", "ImageBackbone"),
-}
+if TYPE_CHECKING:  # the hub's client is an extra
+    from floa_app.pretrained.hub import Source
+
+_LIBRARIES = {"hf": "transformers", "timm": "timm"}
+_OPTIONS = {"hf": {"max-tokens", "pooling", "prefix"}, "timm": {"side"}}
+_LONGEST = 512
+"""The tokens of a text, where `max-tokens` is not set."""
 _UNRECORDED_LONGEST = 64
 """The tokens that a stored model was trained on, if it does not say."""
 
@@ -39,7 +45,7 @@ def check_pretrained(settings: Settings) -> None:
             raise InputError("text-column, lora-rank and next-word need a model such as hf:NAME")
         return
     library = str(spec.model).partition(":")[0]
-    require_installed(f"model {spec.model}", _LIBRARIES[library][0], "peft")
+    require_installed(f"model {spec.model}", _LIBRARIES[library], "peft")
     if bool(data.text_column) != (library == "hf"):
         raise InputError("an hf: model takes a table's text-column, and a timm: model images")
     if data.objective == "next-word" and not spec.lora_rank:
@@ -66,31 +72,63 @@ def _backbone(
 
     library, _, name = str(settings.training.model).partition(":")
     with blame(f"model {settings.training.model}"):
+        options = parse_options(settings.training.model_options)
+        if strangers := sorted(options.keys() - _OPTIONS[library]):
+            raise unknown("option", strangers[0], _OPTIONS[library])
         source = locate(
             name,
             stored.get("revision", "") if stored else "",
             owner="timm" if library == "timm" else "",
         )
         state = "" if source.revision else fingerprint([source.folder])
-        offered = {"source": source, "next_word": settings.data.objective == "next-word"}
+        next_word = settings.data.objective == "next-word"
+        offered = {"source": source, "next_word": next_word}
         if library == "hf":
+            given = {key: options.pop(key) for key in ("pooling", "prefix") if key in options}
+            if given and next_word:
+                raise InputError("objective=next-word takes neither a pooling nor a prefix")
+            offered["embedding"] = Embedding() if next_word else _embedding(source, given, stored)
             offered["longest"] = (
-                stored.get("longest", _UNRECORDED_LONGEST) if stored else LONGEST_TEXT
+                _LONGEST if stored is None else stored.get("longest", _UNRECORDED_LONGEST)
             )
-        backbone = opened(library, state, settings.training.model_options, **offered)
+        backbone = opened(library, state, tuple(options.items()), **offered)
         if stored:
             backbone.require_identity(stored)
     return backbone
 
 
-def _opened(library: str, _state: str, options: str, **offered: object) -> Backbone:
+def _embedding(source: "Source", given: dict[str, str], stored: Schema | None) -> Embedding:
+    """A stored model keeps its own, whatever the files say today: its head was trained on it."""
+    from floa_app.pretrained.published import published_embedding
+
+    chosen = validate_as(EmbeddingOptions, given, "option")
+    if stored is None:
+        return published_embedding(source, chosen)
+    embedding = Embedding.model_validate(stored.get("embedding", {}))
+    chosen.require_same_as(embedding)
+    return embedding
+
+
+def _opened(
+    library: str, _state: str, options: tuple[tuple[str, str], ...], **offered: object
+) -> Backbone:
     """`_state` is for the cache, which must not outlive a change to the folder."""
-    _, module, kind = _LIBRARIES[library]
     with seeded(0):  # an unused layer that the file lacks is drawn, and counts in the digest
-        factory = getattr(importlib.import_module(f"{__package__}.{module}"), kind)
-        backbone: Backbone = factory(**bind(factory, parse_options(options), offered))
+        factory = _factory(library)
+        backbone = factory(**bind(factory, dict(options), offered))
     backbone.module.eval().requires_grad_(False)
     return backbone
+
+
+def _factory(library: str) -> Callable[..., Backbone]:
+    """Each library is slow to import, so only the one in use is."""
+    if library == "hf":
+        from floa_app.pretrained.hugging_face import TextBackbone
+
+        return TextBackbone
+    from floa_app.pretrained.timm_images import ImageBackbone
+
+    return ImageBackbone
 
 
 _shared = lru_cache(maxsize=1)(_opened)
