@@ -8,10 +8,14 @@ from floa_app.data.schema import shown_classes
 from floa_app.parties.experiment import Experiment
 from floa_app.settings.model import Settings
 from floa_app.settings.specs import RunSpec
+from floa_app.training.trainers.floa import FLOATrainer
+from floa_app.training.trainers.momentum import WithMomentum
 
 _FEW_EXAMPLES = 10
 _MOST_NAMED = 5
 _LARGE_LOAN = 0.25  # of the sites' training examples
+_RESNETS = ("resnet18", "resnet50")
+_SAFE_RESNET_RATE = 0.02  # the highest at which ResNet-18 is known to learn without clipping
 
 
 def warnings_about(settings: Settings, experiment: Experiment) -> list[str]:
@@ -20,6 +24,8 @@ def warnings_about(settings: Settings, experiment: Experiment) -> list[str]:
         found += _on_sites(settings, experiment)
     if caution := experiment.learner.trainer.caution(settings.training.learning_rate):
         found.append(caution)
+    if settings.training.model in _RESNETS and not settings.training.task:
+        found += _on_resnets(settings, experiment)
     needs = experiment.make_rule().needs
     if settings.defence.privacy_epsilon and needs.root and not needs.allows_for_noise:
         found.append(
@@ -27,6 +33,23 @@ def warnings_about(settings: Settings, experiment: Experiment) -> list[str]:
             "and may learn little; fl-oa-cone and fltrust do."
         )
     return found
+
+
+def _on_resnets(settings: Settings, experiment: Experiment) -> Iterator[str]:
+    """What to set so that a built-in ResNet learns. docs/papers.md has the measurements."""
+    spec, trainer = settings.training, experiment.learner.trainer
+    is_clipped = spec.clip_norm or settings.defence.privacy_epsilon
+    if not (is_clipped or spec.initial_model) and spec.learning_rate > _SAFE_RESNET_RATE:
+        yield (
+            f"Without clipping, the first steps at a learning-rate of {spec.learning_rate:g} can "
+            f"leave {spec.model} at chance for good; set clip-norm=1."
+        )
+    trainer = trainer.inner if isinstance(trainer, WithMomentum) else trainer
+    if type(trainer) is FLOATrainer and trainer.correction:
+        yield (
+            f"With FL-OA's trainer to the letter, {spec.model} may learn little or nothing; "
+            "set trainer=fedspeed alpha=10, which pools the corrections."
+        )
 
 
 def _on_sites(settings: Settings, experiment: Experiment) -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import partial
 
@@ -10,12 +10,15 @@ import torch
 from torch import Tensor
 
 from strategies.rules.base import Context, Decision, Needs, Rule, Verdict, require, require_matrix
+from strategies.rules.layout import Layout
+from strategies.rules.limits import NonNegative
 from strategies.rules.numerics import kernels
 from strategies.rules.numerics.arithmetic import dots, norm, ratio
 from strategies.rules.numerics.kernels.importance import EPSILON, importance
 from strategies.rules.updates import Updates
 
 _REFUSAL = "its critical parameters do not point along the root update"
+_BY_CHANCE = "its critical parameters point along the root update no more than noise does"
 
 
 def importance_of(updates: Tensor) -> Tensor:
@@ -87,6 +90,25 @@ def mask_size(size: int, kappa: float) -> int:
     return math.ceil(Fraction(str(kappa)) * size)
 
 
+def beyond_chance(verdict: Verdict, size: int, deviations: float) -> Verdict:
+    """Refuse the scores that noise could have had. This is not in the paper.
+
+    Noise of `size` values has a cosine with mean 0 and a standard deviation of about 1/√size.
+    Equation 7 divides by the sum of the scores, so in a round in which no honest cosine is
+    positive, such a score would get the whole step.
+
+    >>> verdict = Verdict.of(torch.tensor([0.25, 0.02, 0.0]), refusal="opposed")
+    >>> beyond_chance(verdict, 10_000, deviations=4).scores.tolist()
+    [0.25, 0.0, 0.0]
+    """
+    by_chance = (verdict.scores > 0) & (verdict.scores <= deviations / math.sqrt(size))
+    reasons = [
+        _BY_CHANCE if refused else reason
+        for refused, reason in zip(by_chance.tolist(), verdict.reasons, strict=True)
+    ]
+    return replace(verdict, scores=verdict.scores.masked_fill(by_chance, 0), reasons=reasons)
+
+
 def _check_kappa(kappa: float) -> None:
     require(0 < kappa <= 1, f"kappa must be above 0 and at most 1, not {kappa}")
 
@@ -97,9 +119,13 @@ class FLOA(Rule):
 
     Args:
         kappa: κ, the share of an update's coordinates that are critical.
+        above_chance: A score counts only above this many standard deviations of the cosine of
+            noise. With 0, every positive score counts, as in the paper. 4 keeps pure noise out,
+            but not an update that is made to score higher.
     """
 
     kappa: float = 0.3
+    above_chance: NonNegative = field(default=0.0, kw_only=True)
 
     needs_root = True
     trainer = "fl-oa"
@@ -107,9 +133,20 @@ class FLOA(Rule):
 
     def __post_init__(self) -> None:
         _check_kappa(self.kappa)
+        super().__post_init__()
+
+    def check_layout(self, layout: Layout) -> None:
+        limit = math.sqrt(layout.size)
+        require(
+            self.above_chance < limit,
+            f"above-chance must be below {limit:.3g} for a model of {layout.size} weights, "
+            "or no update could pass",
+        )
 
     def weigh(self, updates: Updates, context: Context) -> Decision:
-        root = context.require_root().update()
-        if not updates.is_on_disk:
-            return audit(updates.matrix(), root, self.kappa), None
-        return _verdict(partial(_sums_in_parts, updates), updates.shape[1], root, self.kappa), None
+        root, size = context.require_root().update(), updates.shape[1]
+        if updates.is_on_disk:
+            verdict = _verdict(partial(_sums_in_parts, updates), size, root, self.kappa)
+        else:
+            verdict = audit(updates.matrix(), root, self.kappa)
+        return beyond_chance(verdict, size, self.above_chance), None
