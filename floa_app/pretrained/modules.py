@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from floa_app.data.examples import Data
-from floa_app.pretrained.opening import open_backbone
+from floa_app.pretrained.opening import frozen_backbone, open_backbone
 from floa_app.settings.model import Settings
 
 
@@ -14,6 +14,8 @@ def module_for(settings: Settings, data: Data) -> nn.Module:
         return nn.Sequential(nn.Flatten(), nn.Linear(len(about["mean"]), data.num_outputs))
     from floa_app.pretrained.lora import Head, Tuned  # slow to import
 
+    # The shared one has measured the head's scale on the GPU, and now only prepares inputs.
+    frozen_backbone(settings, about).module.cpu()
     backbone = open_backbone(settings, about)
     has_head = data.objective != "next-word"
     head = Head(about["mean"], about["std"], data.num_outputs) if has_head else None

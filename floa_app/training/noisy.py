@@ -54,7 +54,7 @@ class NoisyGradients:
         gradient = self._clipped(weights, buffers, batch)
         if self._draws and self.job.noise:
             spread = self.job.noise.spending.multiplier * self.clip / self.recipe.batch_size
-            normal = torch.special.ndtri(torch.from_numpy(self._draws.uniform(weights.shape[1])))
+            normal = self._draws.normal(weights.shape[1], weights.device)
             gradient += normal.mul_(spread * self.per_batch**0.5).to(gradient)
         return gradient
 

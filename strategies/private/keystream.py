@@ -3,7 +3,9 @@
 import hashlib
 
 import numpy as np
+import torch
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from torch import Tensor
 
 SEED_SIZE = 32
 
@@ -27,4 +29,19 @@ class Keystream:
 
     def uniform(self, count: int) -> np.ndarray:
         """In float64, and strictly between 0 and 1."""
-        return ((self.words(count, "<u8") >> 12) + 0.5) / 2**52
+        return self._uniform(count, torch.device("cpu")).numpy()
+
+    def normal(self, count: int, device: torch.device) -> Tensor:
+        """Standard normal numbers in float64, computed on `device` from the cipher's bits.
+
+        The bits come from the host, since a GPU's own generator has a seed of 64 bits and is not
+        made to keep it secret. So a seed also gives the same numbers on every device.
+        """
+        uniform = self._uniform(count, device)
+        return torch.special.ndtri(uniform, out=uniform)
+
+    def _uniform(self, count: int, device: torch.device) -> Tensor:
+        """The middle of the interval that each word's upper 52 bits name."""
+        words = torch.from_numpy(self.words(count, "<i8")).to(device)
+        upper = words.bitwise_right_shift_(12).bitwise_and_(2**52 - 1)  # the shift copies the sign
+        return upper.double().add_(0.5).div_(2**52)
