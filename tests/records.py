@@ -4,6 +4,9 @@ import numpy as np
 import pandas as pd
 
 CLINICS = ["Ward 2", "Ward 10", "Zürich"]
+PLAIN = {"model": "mlp", "server-optimizer": "sgd", "root": "iid", "validation-fraction": 0}
+"""With these, nothing is chosen from the data."""
+PLAINLY = tuple(f"{key}={value}" for key, value in PLAIN.items())
 
 
 def patients(count=300, seed=0):

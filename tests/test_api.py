@@ -134,8 +134,9 @@ def test_predictions_are_those_of_the_command_and_of_the_opened_folder():
 
 def test_arrays_regressions_and_empty_rows_get_a_prediction_each():
     inputs, targets = blobs()
-    result = run(dataset=(inputs, targets), **OWN_DATA)
-    by_module = result.model(torch.tensor(inputs).float()).argmax(dim=1)
+    result = run(dataset=(inputs, targets), test_dataset=(inputs, targets), **OWN_DATA)
+    standardised = (inputs - inputs.mean(axis=0)) / inputs.std(axis=0)
+    by_module = result.model(torch.tensor(standardised).float()).argmax(dim=1)
     assert result.predict(inputs).tolist() == by_module.tolist()
     names = np.array(["p", "q", "r"])[targets]
     assert (run(dataset=(inputs, names), **OWN_DATA).predict(inputs) == names).mean() > 0.95
@@ -157,7 +158,7 @@ def test_sites_and_the_auditors_data_come_as_frames():
     frame.iloc[3, 0] = "?"
     frame["band"] = pd.cut(frame.c, 3)
     sites = {"=North": frame[:120], "St. Mary": frame[120:240]}
-    own = OWN_DATA | {"strategy": "fltrust", "num_devices": 2}
+    own = OWN_DATA | {"strategy": "fltrust", "num_devices": 2, "validation_fraction": 0}
     result = run(
         sites=sites, root_dataset=frame[240:270], test_dataset=frame[270:], label="y", **own
     )
@@ -288,7 +289,10 @@ def test_bad_settings_raise_the_commands_message(floa, settings):
         ({"dataset": (np.ones((9, 2)), np.ones(8))}, "9 inputs and 8 targets"),
         ({"dataset": (patients(), patients().y)}, "hold the targets' column 'y'"),
         ({"dataset": (np.full((9, 2), None), np.ones(9))}, "a dense array of numbers"),
-        ({"dataset": (np.ones((9, 2), int), np.ones(9))}, "mlp takes no whole numbers"),
+        (
+            {"dataset": (np.ones((9, 2), int), np.ones(9)), "standardise": False},
+            "mlp takes no whole numbers",
+        ),
         ({"strategy": 5}, "strategy: expected a name, a function"),
         ({"strategy": Attack()}, "strategy: expected a name, a function"),
         ({"strategy_options": {"x": torch.ones(2)}}, "functools.partial"),

@@ -11,7 +11,9 @@ from helpers import QuadraticRoot, assert_close
 
 from strategies.rules import Context, Layout, build
 from strategies.rules.base import Rehearsal, RootExamples
-from strategies.rules.cone.signs import COLUMN, SIGNS, limits
+from strategies.rules.cone.signs import COLUMN, SIGNS, limits, measure
+from strategies.rules.cone.view import View
+from strategies.rules.sizes import Sizes
 
 LAYOUT = Layout(("hidden", "out.weight", "out.bias"), ((2, 4), (3, 2), (3,)))
 FIRST, SECOND, UNREAL, THIRD, BESIDE = torch.eye(17)[[0, 1, 3, 4, 5]]
@@ -28,7 +30,10 @@ def outputs(column=(0, 0, 0), bias=(0, 0, 0)):
 class Rehearsed(QuadraticRoot, RootExamples):
     def __init__(self, examples=None, goal=FIRST, **rehearsal):
         super().__init__(goal, torch.stack([FIRST, SECOND, THIRD]), examples)
-        self.rehearsal = {"layer": ("hidden", torch.eye(4)[:2])} | rehearsal
+        self.rehearsal = {
+            "layer": ("hidden", torch.eye(4)[:2]),
+            "accuracy_after": lambda own: 1 - own.any().item(),
+        } | rehearsal
 
     def rehearse(self, most, count):
         pretenders = 0.05 * self.classes[torch.arange(count) % 2]
@@ -69,10 +74,8 @@ def judged(*updates, rule=None, **root):
         # A reversed reference measures its length. The limit is −0.05 + 0.08.
         (None, -0.025 * FIRST, {}),
         ("reversed", -0.035 * FIRST, {}),
-        # Outside the cone, it takes 0.14 or 0.16 of the classes' gap. The limit is 0.15.
-        (None, 0.05 * BESIDE, {"separating": -2.8 * BESIDE}),
-        ("merging", 0.05 * BESIDE, {"separating": -3.2 * BESIDE}),
-        (None, FIRST, {"separating": -FIRST}),
+        # A regression's outputs may rise.
+        (None, FIRST + outputs(bias=(1, -1, 1)), {"accuracy_after": None}),
     ],
 )
 def test_an_update_is_refused_for_the_first_sign_over_its_limit(sign, update, root):
@@ -81,11 +84,42 @@ def test_an_update_is_refused_for_the_first_sign_over_its_limit(sign, update, ro
     assert verdict.scores[1] == 0 if sign else verdict.scores[0] > 0
 
 
+def swapped(update):
+    """The measure, where training on wrong labels gives 0.5·FIRST ± 0.5·BESIDE."""
+    root = Rehearsed(mislabelled=torch.stack([FIRST + BESIDE, FIRST - BESIDE]) / 2)
+    rehearsal = root.rehearse(20, 0)
+    view = View.of(rehearsal.references, LAYOUT, torch.cat([root.classes, update[None]]))
+    return float(measure(view, rehearsal)[0, COLUMN["swapped"]])
+
+
+@pytest.mark.parametrize("share", [0, 0.4, 1])
+def test_swapped_is_about_the_share_of_wrong_labels(share):
+    # Wrong labels must earn 0.01 of a squared length, which takes 0.01 / 0.5 off their share.
+    found = swapped((1 - share) * FIRST + share * (FIRST + BESIDE) / 2)
+    assert found == pytest.approx(max(0, share - 0.02), abs=0.025)
+
+
+def test_what_wrong_labels_do_not_explain_either_is_not_swapped():
+    assert swapped((FIRST + BESIDE) / 2 + 2 * UNREAL) < 0.1
+
+
+def test_by_size_long_reversed_updates_outweigh_later_short_ones():
+    def findings(sizes):
+        rule = build("fl-oa-cone")
+        for length in [-0.5] + [0.01] * 5:
+            known = Context(weights=torch.zeros(17), layout=LAYOUT, root=Rehearsed(), sizes=sizes)
+            verdict = rule(torch.stack([abs(length) * SECOND, length * FIRST]), known).verdict
+        return [own.kind for own in verdict.findings]
+
+    assert findings(Sizes({0: 10, 1: 10})) == ["ok", "suspect"]
+    assert findings(None) == ["ok", "ok"]
+
+
 def test_a_limit_lies_above_the_pretend_devices_high_values():
     # From 0 to 1 the median is 0.5 and the 95th percentile 0.95.
     found = limits(torch.linspace(0, 1, 101).double()[:, None].repeat(1, len(SIGNS)), 1, True)
     assert_close(found[COLUMN["remainder"]], 0.95 + 0.1 + 0.7 * (0.95 - 0.5))
-    assert_close(found[COLUMN["merging"]], 0.95 + 0.05)
+    assert_close(found[COLUMN["swapped"]], 2 * 0.5 + 0.25)
     assert found[COLUMN["imbalance"]] == torch.inf  # they lack the balance themselves
 
 

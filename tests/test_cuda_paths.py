@@ -7,6 +7,7 @@ import pytest
 import torch
 from helpers import assert_close, command
 from marked_cuda import CUDA, marked_cuda
+from records import patients, saved
 
 from benchmarks.gpu_checks import ON_ANY_DATA
 from floa_app.assembly.experiment import assemble
@@ -40,6 +41,15 @@ CASES = [
     "strategy=fl-oa-cone cleanse=true",
     "strategy=fl-oa-cone strategy-options=bar=0.7",
     "strategy=fl-oa-cone private=true hidden-size=48",
+    *(
+        f"dataset=clinics.csv site-column=clinic {more}"
+        for more in (
+            "model=tabular",
+            "model=linear",
+            "model=mlp",
+            "label=age,event objective=survival",
+        )
+    ),
     "task=mine:blobs",
     "task=mine:blobs strategy=krum",
     "task=mine:line strategy=fl-oa-cone",
@@ -65,9 +75,11 @@ def closure():
 """
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.split(" dataset")[0].strip())
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.partition(" dataset")[0].strip())
 def test_cuda_gives_what_the_cpu_gives(floa, case):
     Path("weighted.py").write_text(WEIGHTED)
+    clinics = patients(900)
+    saved(clinics.assign(Event=clinics.Pressure > 130), Path("clinics.csv"))
     settings = shlex.split(f"{SMALL} num-server-rounds=2 attack-fraction=0.3 {case}")
     with marked_cuda():
         on_gpu = floa(*settings)

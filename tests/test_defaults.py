@@ -21,7 +21,7 @@ from floa_app.settings.benchmarks import IMAGE_BENCHMARKS
 from floa_app.settings.model import flower_defaults, from_run_config, validate
 from floa_app.simulation.starting import prepare
 from floa_app.sweeps.cells import reported_cells
-from floa_app.sweeps.identity import Keys
+from floa_app.sweeps.identity import Keys, _left_open
 from floa_app.sweeps.plan import read_plan, with_arguments
 
 BENCHMARK, OWN, SITES = (
@@ -115,7 +115,8 @@ def test_a_run_resumes_with_what_it_stored_and_not_with_a_default(floa, table):
     "file", sorted((PROJECT / "benchmarks/sweeps").glob("*.toml")), ids=lambda p: p.stem
 )
 def test_no_published_sweep_depends_on_the_defaults_for_own_data(file):
-    plan = with_arguments(read_plan(file), ["dataset=mine.csv"] * (file.stem == "heart"))
+    given = {"pretrained-cifar": ["dataset=mine"]}.get(file.stem, [])
+    plan = with_arguments(read_plan(file), given)
     papers = dict(zip(("attack", "strategy", "fraction-train"), BENCHMARK, strict=True))
     pinned = replace(plan, settings=papers | plan.settings)
     found, expected = (
@@ -123,6 +124,7 @@ def test_no_published_sweep_depends_on_the_defaults_for_own_data(file):
         for own in (plan, pinned)
     )
     assert found == expected
+    assert not any(_left_open(cell.settings) for cell in reported_cells(plan, Keys(), {}))
 
 
 def test_a_given_alpha_reaches_the_trainer_and_the_used_one_is_stored(floa):

@@ -31,7 +31,8 @@ FORMS = {
 
 
 def settings_of(**given):
-    return validate({k.replace("_", "-"): str(v) for k, v in given.items()})
+    plain = {"model": "mlp", "root": "iid"}  # so that a person can be read from the inputs
+    return validate(plain | {k.replace("_", "-"): str(v) for k, v in given.items()})
 
 
 def visits(seed=0, each=VISITS, **columns):

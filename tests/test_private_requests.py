@@ -21,7 +21,6 @@ from floa_app.support.tensor_files import read_tensors
 from floa_app.training.learner import Learner
 from floa_app.training.state import MemoryStore
 from strategies import RobustStrategy, make_auditor_key, private_mod, serve_auditor
-from strategies.audit.root import Root
 from strategies.private import shares
 from strategies.round import play_round
 
@@ -35,7 +34,7 @@ def two_classes():
 def trainings(monkeypatch):
     """Each training and each norm errs in its own way. The list has the auditor's trainings."""
     calls, counter = [], itertools.count()
-    train, norm, separating = Learner.train, shares.norm, Root._separating
+    train, norm = Learner.train, shares.norm
 
     def error():
         return 1 + 1e-4 * (next(counter) % 97)
@@ -47,11 +46,6 @@ def trainings(monkeypatch):
         ]
 
     monkeypatch.setattr(Learner, "train", erring)
-    monkeypatch.setattr(
-        Root,
-        "_separating",
-        lambda root: {k: t + 1e-3 * error() for k, t in separating(root).items()},
-    )
     monkeypatch.setattr(shares, "norm", lambda vector: norm(vector) * error())
     return calls
 

@@ -12,6 +12,7 @@ import torch
 from conftest import Finished
 from federation import edit, play
 from helpers import assert_close, command
+from records import PLAIN, PLAINLY
 from release.seeded_keys import public_key, write_keys
 from safetensors import safe_open
 from safetensors.torch import load_file
@@ -23,7 +24,8 @@ from strategies.flower_internals.bundles import hash_of
 V1 = Path(__file__).parent / "release/v1"
 RESULTS = load_file(V1 / "results.safetensors")
 SEEDED = json.loads((V1 / "seeded-runs.json").read_text())
-EARLIER_DEFAULTS = "attack=sign-flip", "strategy=fl-oa", "fraction-train=0.5"
+EARLIER_DEFAULTS = "attack=sign-flip", "strategy=fl-oa", "fraction-train=0.5", *PLAINLY
+EARLIER_SWEEP = "".join(f"{key} = {json.dumps(own)}\n" for key, own in PLAIN.items())
 ROUNDING = 1e-3  # between CPUs, over a few rounds
 
 
@@ -86,7 +88,7 @@ def test_the_killed_run_goes_on_with_its_records_and_gathers_evidence_from_there
 
 
 def test_a_sweep_keeps_its_cells_and_its_table(sweep):
-    text = 'attack = "sign-flip"\n' + Path("sweep.toml").read_text()
+    text = 'attack = "sign-flip"\n' + EARLIER_SWEEP + Path("sweep.toml").read_text()
     done = sweep(text, folder="sweep", report=True)
     assert (done.code, done.ran) == (0, [])
     assert pd.read_csv("sweep/report/accuracy.csv").equals(pd.read_csv("sweep-accuracy.csv"))
@@ -95,7 +97,7 @@ def test_a_sweep_keeps_its_cells_and_its_table(sweep):
 
 
 def test_a_cell_of_the_earlier_cone_audit_runs_again(sweep):
-    text = 'attack = "sign-flip"\n' + Path("sweep.toml").read_text()
+    text = 'attack = "sign-flip"\n' + EARLIER_SWEEP + Path("sweep.toml").read_text()
     key = sweep(text.replace("fltrust", "fl-oa-cone"), folder="other").ran[0].key
     shutil.copytree("stopped", f"sweep/cells/{key}")
     shutil.copy(next(Path("sweep/cells").glob("*/summary.json")), f"sweep/cells/{key}")

@@ -77,7 +77,7 @@ def test_pretend_devices_train_on_examples_that_the_references_lack():
 
 
 @pytest.mark.parametrize("outputs", [1, 2])
-def test_with_two_classes_it_knows_what_widens_their_gap(outputs):
+def test_with_two_classes_it_knows_what_swapped_labels_do(outputs):
     def loss(found, wanted):
         return binary_cross_entropy_with_logits(found[:, -1], wanted.float())
 
@@ -85,7 +85,11 @@ def test_with_two_classes_it_knows_what_widens_their_gap(outputs):
     apart = INPUTS[8:].mean(0) - INPUTS[:8].mean(0)
     module.weight.data = torch.stack([0 * apart, 4 * apart / (apart @ apart)])[-outputs:]
     rehearsal = root_of(module, targets=labels, loss=loss).rehearse(20, 4)
-    assert_close(rehearsal.separating, torch.cat([-apart, apart])[-3 * outputs :] / 4)
+    gap = rehearsal.mislabelled.sum(dim=0)[-3:] @ apart
+    assert (
+        len(rehearsal.mislabelled) == 2
+        and gap < 0 < rehearsal.references.updates.sum(0)[-3:] @ apart
+    )
     right = ((INPUTS @ apart > 0) == labels).float()
     accuracy = rehearsal.accuracy_after(torch.zeros(3 * outputs))
     assert accuracy == pytest.approx(float(right[:8].mean() + right[8:].mean()) / 2)

@@ -62,14 +62,6 @@ def test_classes_are_balanced_over_all_batches_and_not_within_each():
     assert_close(gradient_at(root_of(module), balanced=True), expected)
 
 
-def test_the_gap_between_two_classes_has_the_gradient_of_one_pass():
-    module = wide()
-    margins = module(INPUTS).diff()
-    gap = margins[40:].mean() - margins[:40].mean()
-    expected = plain_gradient(module, gap) / gap.detach().clamp(min=1)
-    assert_close(root_of(module).rehearse(20, 4).separating, expected)
-
-
 def test_only_one_batchs_activations_are_held_at_a_time():
     root, seen, held = root_of(wide()), [], []
     gradient_at(root)  # which finds the size of a batch

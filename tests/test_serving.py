@@ -11,7 +11,7 @@ import torch
 from conftest import PROJECT
 from helpers import assert_close, command, normal
 from PIL import Image
-from records import patients, saved
+from records import PLAINLY, patients, saved
 from safetensors.torch import load_file
 from sklearn import metrics
 
@@ -202,7 +202,7 @@ def test_a_part_of_a_date_that_never_varied_and_a_rare_category_have_no_input(fl
     times = pd.Timestamp("2024-01-01 06:00") + pd.to_timedelta(np.arange(300) % 2 * 12, unit="h")
     frame = patients()[["Smokes", "Label"]].assign(at=times)
     frame.loc[:2, "Smokes"] = "Pipe"
-    run = floa(f"dataset={saved(frame, Path('t.csv'))}", "test-dataset=t.csv", *CALM)
+    run = floa(f"dataset={saved(frame, Path('t.csv'))}", "test-dataset=t.csv", *CALM, *PLAINLY)
     new = pd.DataFrame({"at": "2024-01-01 12:00", "Smokes": ["Pipe", "Cigars", "Never"]})
     wanted, *others = by_every_way(run, new, np.c_[[19723.5] * 3, [-1, -1, 1]])
     assert wanted[0] == pytest.approx(wanted[1])

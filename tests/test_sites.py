@@ -50,7 +50,8 @@ def test_each_device_has_its_own_sites_rows_and_the_site_is_no_input(tmp_path):
     assert [set(train[rows] // 1000) for rows in split.devices] == [{0}, {1}, {2}]
     assert (test // 1000).tolist() == data.sites.of_test.tolist()
     assert np.bincount(data.sites.of_test).tolist() == [20, 20, 20]
-    every = np.concatenate([test, train[split.root], *(train[rows] for rows in split.devices)])
+    assert {*split.root} < {*np.concatenate(split.devices)}
+    every = np.concatenate([test, *(train[rows] for rows in (split.validation, *split.devices))])
     assert sorted(every) == sorted(frame.Age)
 
 
@@ -95,7 +96,7 @@ def test_odd_sites_are_named_and_the_others_train(floa, files):
         (["site-column=clinik"], "did you mean 'clinic'"),
         (["attack=label-flip", "attack-sites=zurich"], "did you mean 'zürich'"),
         (["test-sites=ward 2,ward 10,zürich"], "no site is left to train"),
-        (["root-size=239"], "can spare only 237"),
+        (["root-size=239", "validation-fraction=0"], "can spare only 237"),
         (["root=partition"], "not partitioned"),
         (["dataset=digits"], "site-column is for tables"),
         (["sites=."], "not both"),
@@ -145,7 +146,7 @@ def test_the_auditors_own_data_is_its_alone_and_shapes_no_preprocessing(tmp_path
     assert data.preprocessing == built(**given).data.preprocessing
     is_old = data.train.inputs[:, 0] > 20
     assert split.root.tolist() == is_old.nonzero().flatten().tolist()
-    assert sorted(np.concatenate(split.devices)) == list(range(len(is_old) - 25))
+    assert sorted(np.concatenate([split.validation, *split.devices])) == [*range(len(is_old) - 25)]
 
 
 def test_arrays_as_the_root_of_images(tmp_path):
@@ -220,7 +221,8 @@ def test_comparing_shows_that_a_site_with_one_class_needs_the_others(floa, files
     assert done.exit_code == 0, done.output
     rows = {own["name"]: own for own in json.loads(Path("r/comparison.json").read_text())["sites"]}
     summary = json.loads(Path("r/summary.json").read_text())
-    assert rows["all sites"]["federated"] == summary["final"]
+    assert rows["all sites"]["federated"] == summary["shared"]
+    assert rows["all sites"]["adapted"].items() <= summary["final"].items()
     hospice = {way: rows["hospice"][way]["accuracy"] for way in ("alone", "federated", "pooled")}
     assert hospice["alone"] == pytest.approx(100 * (other.Label == "Ill").mean(), abs=5)
     assert min(hospice["federated"], hospice["pooled"]) > 75

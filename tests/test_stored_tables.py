@@ -80,7 +80,9 @@ def test_an_initial_model_reads_a_new_table_by_its_own_preprocessing(settings, s
     data = load_data(settings(new, initial_model=model, test_dataset=tmp_path / "t.csv"))
     age = stored["preprocessing"]["features"][0]
     assert_close(data.train.inputs[:, 0], ((new.Age - age["mean"]) / age["std"]).tolist())
-    assert data.train.inputs[:, -2:].tolist() == [[0, own == "Never"] for own in new.Smokes]
+    centres = stored["preprocessing"]["features"][-1]["centres"]
+    expected = torch.tensor([[0, own == "Never"] for own in new.Smokes]) - torch.tensor(centres)
+    assert_close(data.train.inputs[:, -2:], expected)
     assert (data.classes, set(data.train.targets.tolist())) == (("fit", "ill"), {1})
     assert (data.preprocessing["groups"], "'smokes'" in data.warnings[0]) == (["customer"], True)
     with pytest.raises(InputError, match="initial model: it now has 'Dead'"):

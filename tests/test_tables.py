@@ -27,7 +27,9 @@ INPUTS = [
 
 
 def load(**settings):
-    return load_data(validate({k.replace("_", "-"): str(v) for k, v in settings.items()}))
+    return load_data(
+        validate({"model": "mlp"} | {k.replace("_", "-"): str(v) for k, v in settings.items()})
+    )
 
 
 @pytest.fixture(autouse=True)

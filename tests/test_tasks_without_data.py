@@ -49,7 +49,8 @@ def survival(floa):
 def test_a_time_with_an_event_flag_is_measured_by_its_loss_and_its_metrics(floa, survival):
     run = floa(*BY_SITE, f"test-dataset={survival}", "num-server-rounds=20")
     final, frame = run.summary["final"], follow_ups()
-    assert final.keys() == {"loss", "events"} and final["events"] == frame.event.sum()
+    assert final.keys() == {"loss", "events", "validation-loss", "validation-events"}
+    assert final["events"] == frame.event.sum()
     assert f"loss {final['loss']:.4g}, events {final['events']:.4g}" in run.output
     assert [site["name"] for site in run.summary["sites"]] == ["a", "b", "c"]
 
@@ -98,7 +99,7 @@ def test_a_task_with_its_own_data_may_have_such_targets_too():
     task = Task(nn.Linear(1, 1), pairs, pairs, loss)
     result = floa_app.run(task=task, num_server_rounds=3, progress=False)
     expected = loss(result.model(frame[:, :1]), frame[:, 1:]).item()
-    assert result.summary["final"] == {"loss": pytest.approx(expected)}
+    assert result.summary["final"]["loss"] == pytest.approx(expected)
     with pytest.raises(InputError, match="leave train and test out"):
         floa_app.run(task=task, sites={"a": patients()})
     with pytest.raises(InputError, match="train but no test"):

@@ -23,7 +23,7 @@ from floa_app.training.state import MemoryStore
 from floa_app.training.trainers import TRAINERS
 from floa_app.training.trainers.momentum import WithMomentum
 from strategies.rules import Rule
-from strategies.server_steps import DriftCorrection, apply_steps
+from strategies.server_steps import About, DriftCorrection, apply_steps
 
 FLOA, SGD = TRAINERS["fl-oa"], TRAINERS["sgd"]
 
@@ -89,7 +89,9 @@ def test_fedspeed_is_the_mean_offset_less_alpha_times_the_mean_correction_of_all
 
         jobs = [Job(np.array([k]), 0, f"device-{k}") for k in selected]
         mean = sum(t.update for t in learner.train(model, round_, jobs, store)) / len(jobs)
-        step, state = apply_steps(experiment.make_server().steps, mean, len(jobs), state)
+        step, state = apply_steps(
+            experiment.make_server().steps, mean, About(model, len(jobs)), state
+        )
         model = replace(model, weights=model.weights + step)
         assert_close(model.weights, [expected])
 
@@ -100,7 +102,9 @@ def test_feddyn_server_follows_the_paper():
         h -= mu * sum(updates) / devices
         expected = np.mean(updates) - h / mu
         mean = torch.tensor(updates).mean()
-        step, state = apply_steps([DriftCorrection(devices)], mean, len(updates), state)
+        step, state = apply_steps(
+            [DriftCorrection(devices)], mean, About(None, len(updates)), state
+        )
         assert_close(step, expected)
 
 

@@ -23,7 +23,7 @@ def read(tmp_path):
         frame = pd.DataFrame({"age": AGES, "label": ["no", "yes"] * (COUNT // 2)} | columns)
         path = tmp_path / "t.csv"
         path.write_text(frame.to_csv(index=False) + extra)
-        given = {"dataset": str(path), "test_dataset": str(path), **settings}
+        given = {"dataset": str(path), "test_dataset": str(path), "model": "mlp", **settings}
         return load_data(validate({k.replace("_", "-"): v for k, v in given.items()}))
 
     return load

@@ -134,12 +134,15 @@ def test_a_fit_starts_from_the_dues(name, options):
     assert_close(found, [0.5, 0.3, 0.15, 0.05], 1e-3)
 
 
-@pytest.mark.parametrize(("name", "others"), [("fl-oa-cone", 0.01), ("smartfl", -0.01)])
-def test_a_fit_keeps_the_cap(name, others):
+@pytest.mark.parametrize(
+    ("name", "others", "weight"),
+    [("fl-oa-cone", 0.01, 94 / (94 + 90 + 80)), ("smartfl", -0.01, 0.5)],
+)
+def test_the_update_that_the_root_likes_best_gets_its_due_or_the_cap(name, others, weight):
     values = torch.stack([GOAL, *(others * (GOAL + 0.3 * normal(2, len(GOAL))))])
     known = replace(context(devices=range(3)), sizes=sizes([9400, 9000, 8000]))
     assert build(name)(values, replace(known, sizes=None)).verdict.weights[0] > 0.5
-    assert_close(build(name)(values, known).verdict.weights[0], 0.5)
+    assert_close(build(name)(values, known).verdict.weights[0], weight)
 
 
 def test_the_median_of_several_auditors_keeps_the_cap():

@@ -203,6 +203,7 @@ def _own(final: Line) -> str:
     if "loss" not in final or final.keys() & {"accuracy", "r2", "perplexity", "c-index"}:
         return ""
     own = {k: v for k, v in final.items() if v is not None and not k.endswith("loss")}
+    own = {key: value for key, value in own.items() if not key.startswith("validation-")}
     return "".join(f", {one_line(name)} {value:.4g}" for name, value in own.items())
 
 
@@ -212,8 +213,8 @@ def _on_root_data(line: Line) -> Line:
 
 def _ranking(line: Line, positive: str) -> str:
     line = line if "loss" in line else _on_root_data(line)
-    shown = {"AUROC": line.get("auroc"), "F1": line.get("f1")}
-    shown |= {"average precision": line.get("average-precision")} if positive else {}
+    shown = {"average precision": line.get("average-precision")} if positive else {}
+    shown |= {"AUROC": line.get("auroc"), "F1": line.get("f1")}
     text = "".join(f", {name} {value:.3f}" for name, value in shown.items() if value is not None)
     return f"{text} for the class {one_line(positive)}" if text and positive else text
 

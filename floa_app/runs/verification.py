@@ -61,7 +61,7 @@ def _check_model(folder: RunFolder, lines: Sequence[Line]) -> list[str]:
     if rounds and (is_the_last or summary.get("status") == "finished"):
         round_ = summary.get("best-round", lines[-1]["round"])
         if not any(line["round"] == round_ and line.get("model") == found for line in lines):
-            where = f"round {round_}" if "best-round" in summary else "last line"
+            where = f"round {round_}" if round_ != lines[-1]["round"] else "last line"
             raise RunError(f"{path.name} is not the model that the log's {where} names")
     elif found not in rounds:
         return [f"Not proved: that {path.name} is this run's, since the log does not name it."]

@@ -72,9 +72,9 @@ class _Columns(nn.Module):
             found.append((2 * math.pi * (turns - turns.floor()).float()).sin())
         if pieces.shape[1]:
             risen = ((pieces - self.lows) / self.spans).float().clamp(0, 1) * self.heights.float()
-            found.append(risen.where(~pieces.float().isnan(), math.nan))  # a runtime may clamp NaN
+            found.append(risen.where(~pieces.isnan(), math.nan))  # a runtime may clamp NaN
         if flags.shape[1]:
-            found.append(flags.float().isnan().float())
+            found.append(flags.isnan().float())
         if slots.shape[1]:
             found.append(((slots - self.positions).float() == 0).float())
         return (torch.cat(found, dim=1).index_select(1, self.order) - self.centres).nan_to_num(0)

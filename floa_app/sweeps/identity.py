@@ -14,6 +14,7 @@ from floa_app.assembly.plugins import (
     make_own_code_importable,
     own_modules,
 )
+from floa_app.data.choosing import chooses_recipe
 from floa_app.data.folders import walk
 from floa_app.data.site_files import kind_of
 from floa_app.pretrained.opening import is_pretrained
@@ -39,9 +40,7 @@ class Keys:
         # Leaving out defaults keeps a key the same when a later release adds a setting.
         unusual = settings.unusual().items()
         chosen = {k.replace("-", "_"): own for k, own in unusual if k not in NO_PART_OF_A_RESULT}
-        if settings.has_own_data:  # where a setting that is unset means another run
-            chosen |= {key: "" for key in CHOSEN_FROM_THE_DATA if key not in settings.given}
-            chosen |= {} if settings.has_own_recipe else {"recipe": ""}
+        chosen |= dict.fromkeys(_left_open(settings), "")
         files = [self._digest(own, settings) for own in (*self.code(settings), *_inputs(settings))]
         files += [own.identity[0] for own in _objects(settings)]
         text = json.dumps([study, chosen, files], sort_keys=True)
@@ -65,6 +64,23 @@ class Keys:
         if path not in self._digests:
             self._digests[path] = _digest(path, str(path) == settings.as_config()["sites"])
         return self._digests[path]
+
+
+def _left_open(settings: Settings) -> list[str]:
+    """What the data may still choose. Unset, it means another run than a benchmark's default."""
+    spec, given = settings.data, settings.given
+    has_model = settings.training.task or (
+        "model" in given and settings.training.model != "tabular"
+    )
+    has_recipe = not chooses_recipe(settings)
+    has_split = "validation-fraction" in given and ("root" in given or not spec.has_sites)
+    if not settings.has_own_data or (
+        has_model and has_recipe and has_split and not spec.validation_fraction
+    ):
+        return []
+    return [key for key in CHOSEN_FROM_THE_DATA if key not in given] + (
+        [] if has_recipe else ["recipe"]
+    )
 
 
 def _inputs(settings: Settings) -> list[Path]:

@@ -75,8 +75,11 @@ def limits(honest: Tensor, coverage: float, mirror: bool) -> Tensor:
 
 
 def ambiguity(honest: Tensor) -> Tensor:
-    """Twice the pretend devices' usual share of wrong labels: 0, unless the inputs say little."""
-    return 2 * honest[:, COLUMN["swapped"]].quantile(0.5)
+    """Twice the pretend devices' usual share of wrong labels: 0, unless the inputs say little.
+
+    A checkpoint of format version 1 has another measure in this column, which lies below 0.
+    """
+    return 2 * honest[:, COLUMN["swapped"]].quantile(0.5).clamp(min=0)
 
 
 def incriminating(odd: Tensor, view: View, rehearsal: Rehearsal) -> Tensor:
@@ -115,7 +118,8 @@ def _swapped(view: View, rehearsal: Rehearsal) -> Tensor:
     towards[:, g:] -= _BENEFIT_OF_DOUBT * between.diagonal().max()
     shares, gap = nearest_mixtures(between, towards, view.lengths)
     gap_to_right = nearest_mixtures(between[:g, :g], towards[:, :g], view.lengths)[1]
-    return ratio(gap_to_right - gap, gap_to_right).minimum(shares[:, g:].sum(dim=1)).clamp(min=0)
+    explained = gap_to_right - gap - (2 * view.blur) ** 2
+    return ratio(explained, gap_to_right).minimum(shares[:, g:].sum(dim=1)).clamp(min=0)
 
 
 def _foreign(view: View, rehearsal: Rehearsal) -> Tensor:
