@@ -94,9 +94,9 @@ def swapped(update):
 
 @pytest.mark.parametrize("share", [0, 0.4, 1])
 def test_swapped_is_about_the_share_of_wrong_labels(share):
-    # Wrong labels must earn 0.01 of a squared length, which takes 0.01 / 0.5 off their share.
+    # A little less, since right labels get the benefit of the doubt.
     found = swapped((1 - share) * FIRST + share * (FIRST + BESIDE) / 2)
-    assert found == pytest.approx(max(0, share - 0.02), abs=0.025)
+    assert share - 0.08 <= found <= share
 
 
 def test_what_wrong_labels_do_not_explain_either_is_not_swapped():

@@ -21,7 +21,7 @@ from floa_app.finishing.boosting import boosted
 from floa_app.finishing.calibration import Calibration, threshold_for
 from floa_app.training.scores import class_scores
 
-OVERFITS = "model=mlp", "learning-rate=1", "local-steps=30", "strategy=fedavg", "adapt=false"
+OVERFITS = "model=mlp", "learning-rate=0.2", "local-steps=30", "strategy=fedavg", "adapt=false"
 
 
 def noisy(count=400):
@@ -63,7 +63,7 @@ def predicted(run, *more, file="new.csv"):
 
 def test_an_overfitted_run_saves_the_round_with_the_lowest_validation_loss(floa):
     settings = *on(noisy()), *OVERFITS, "calibrate=false", "validation-fraction=0.3"
-    run = floa(*settings, "learning-rate=0.05", "num-server-rounds=25")
+    run = floa(*settings, "num-server-rounds=25")
     lines = run.lines("metrics")
     best = min(lines, key=lambda line: line["validation-loss"])
     assert run.summary["best-round"] == best["round"] < 15
@@ -73,10 +73,10 @@ def test_an_overfitted_run_saves_the_round_with_the_lowest_validation_loss(floa)
     )
     assert f"is the model of round {best['round']}," in command("verify", run.folder).output
 
-    begun = floa(*settings, "learning-rate=0.05", "num-server-rounds=20")
+    begun = floa(*settings, "num-server-rounds=20")
     command("run", f"output-dir={begun.folder}", "resume=true", "num-server-rounds=25")
     assert torch.equal(begun.weights, run.weights)
-    last = floa(*settings, "learning-rate=0.05", "num-server-rounds=25", "keep-best=false")
+    last = floa(*settings, "num-server-rounds=25", "keep-best=false")
     assert last.summary["final"]["loss"] == pytest.approx(lines[-1]["loss"])
     shutil.copy(last.folder / "model.safetensors", run.folder)
     assert command("verify", run.folder).exit_code == 1

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-_QUIET_START = 0.3  # times the usual size of the hidden layer's outgoing weights
+_QUIET_START = 0.3  # times the usual size of the last layer's first weights
 
 
 class Tabular(nn.Module):
@@ -52,7 +52,7 @@ def linear(
 ) -> nn.Module:
     """A linear regression, a logistic regression or Cox's model."""
     model = Linear(math.prod(input_shape), num_classes)
-    model.weight.zero_()
+    model.weight.mul_(_QUIET_START)  # not 0, with which no upload correlates
     _start_at(model.bias, base_rates)
     return model
 
