@@ -51,6 +51,7 @@ nav:
       - Work from Python: python.md
       - Compare defences: sweeps.md
       - Train on sites' data: sites.md
+      - What is chosen for you: recipe.md
       - Use the model: predicting.md
       - Fine-tune a pretrained model: pretrained.md
       - Find and remove backdoors: backdoors.md

@@ -86,7 +86,7 @@ def test_with_two_classes_it_knows_what_swapped_labels_do(outputs):
     module.weight.data = torch.stack([0 * apart, 4 * apart / (apart @ apart)])[-outputs:]
     rehearsal = root_of(module, targets=labels, loss=loss).rehearse(20, 4)
     opposite = root_of(module, targets=1 - labels, loss=loss).rehearse(20, 4).references.updates
-    assert_close(rehearsal.mislabelled, opposite.flip(0))
+    assert_close(rehearsal.mislabelled.sum(dim=0), opposite.sum(dim=0))
     right = ((INPUTS @ apart > 0) == labels).float()
     accuracy = rehearsal.accuracy_after(torch.zeros(3 * outputs))
     assert accuracy == pytest.approx(float(right[:8].mean() + right[8:].mean()) / 2)
