@@ -121,7 +121,8 @@ class Server:
         self, model: GlobalModel, step: Tensor, buffers: Buffers, answer: Answer
     ) -> GlobalModel:
         """The model after the transformed step. The transforms' state moves only if it does."""
-        about = About(model, int(answer.verdict.scores.count_nonzero()))
+        rows = sum(self.judge.rows().values()) if self.judge.rows else 0
+        about = About(model, int(answer.verdict.scores.count_nonzero()), rows)
         step, state = apply_steps(self.steps, step, about, self._steps_state)
         weights = torch.add(model.weights, step, alpha=self.learning_rate)  # Equation 7
         if not torch.stack(weights.aminmax()).isfinite().all():

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from strategies.rules.limits import BelowOne, Count, NonNegative, Options, Positive
+from strategies.rules.limits import BelowOne, Count, NonNegative, Options, Positive, Whole
 from strategies.server_steps import About, ServerStep, State
 
 _LAST_RATE = 0.05
@@ -97,19 +97,23 @@ class AnnealedAdam(FedAdam):
     Args:
         rounds: From this step on, the rate is a twentieth of η.
         decay: The step gets −decay times each weight, but for the biases.
+        rows: If above 0, `decay` is meant for so many rows, and shrinks if the devices have more.
+            A deployment's recipe is chosen on a sample.
     """
 
     eta: Positive = 0.01
     tau: Positive = 1e-8
     rounds: Count = 150
     decay: NonNegative = 0.0
+    rows: Whole = 0
 
     def __call__(self, step: Tensor, about: About, state: State) -> tuple[Tensor, State]:
         step, model = step.clone(), about.model
         weights = model.layout.views(model.weights)
+        decay = self.decay * (self.rows / about.rows if 0 < self.rows < about.rows else 1)
         for name, own in model.layout.views(step).items():
             if own.ndim > 1:
-                own.sub_(weights[name], alpha=self.decay)
+                own.sub_(weights[name], alpha=decay)
         return super().__call__(step, about, state)
 
     def _rate(self, count: int) -> float:

@@ -12,10 +12,17 @@ State = Mapping[str, Tensor]
 
 
 class About(NamedTuple):
-    """The model that a step starts from, and how many updates have a part in the step."""
+    """What a transform may know of a step.
+
+    Attributes:
+        model: The one that it starts from.
+        trusted: How many updates have a part in it.
+        rows: Of all devices together, or 0 if the server is not told.
+    """
 
     model: GlobalModel
     trusted: int
+    rows: int = 0
 
 
 class ServerStep(Protocol):

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from federation import play
 from helpers import assert_close, command, normal
 from records import patients, saved
 from sklearn.linear_model import LogisticRegression
@@ -141,6 +142,39 @@ def test_annealed_adam_is_torchs_adam_with_a_falling_rate():
             group["lr"] = 0.1 * rate
         peer.step()
     assert_close(weights, torch.cat([matrix, bias]).detach())
+
+
+@pytest.mark.parametrize(("rows", "decay"), [(0, 0.5), (50, 0.5), (1000, 0.05)])
+def test_the_penalty_shrinks_for_a_federation_that_is_larger_than_its_sample(rows, decay):
+    model = GlobalModel(Layout(("weight",), ((1, 1),)), torch.ones(1), {})
+    state = AnnealedAdam(decay=0.5, rows=100)(torch.zeros(1), About(model, 1, rows), {})[1]
+    assert_close(state["mean"], [-0.1 * decay])
+
+
+@pytest.mark.parametrize("data", ["linear", "tabular", "arrays", "survival"])
+def test_a_deployment_trains_by_the_chosen_recipe_and_predicts(floa, make_link, data):
+    frame = patients(600)
+    frame = frame.assign(Days=(300 - frame.Age - frame.Pressure).round(), Died=1)
+    for name, own in frame.groupby("Clinic"):
+        Path("sites").mkdir(exist_ok=True)
+        inputs, targets = own[["Age", "Pressure"]].values, 1 * (own.Label == "Ill").values
+        np.savez(f"sites/{name}.npz", inputs=inputs, targets=targets)
+    table = f"dataset={saved(frame, Path('t.csv'))}", "site-column=clinic"
+    settings = {
+        "arrays": ["sites=sites"],
+        "survival": [*table, "objective=survival", "label=days,died"],
+    }.get(data, [*table, f"model={data}", "ignore-columns=days,died"])
+    done = command("deploy", "init", "f", *settings, "num-server-rounds=8", "--split-data")
+    assert done.exit_code == 0, done.output
+    assert "annealed-adam" in Path("f/server/settings.toml").read_text()
+    run = play(make_link, "f")
+    final = run.summary["final"]
+    assert final.get("auroc", final.get("c-index")) > 0.85
+    assert not list(Path("f").rglob("finish.safetensors"))
+    new = "sites/Ward 2.npz" if data == "arrays" else "t.csv"
+    assert command("predict", "f/server", new).exit_code == 0
+    if data == "arrays":
+        assert (pd.read_csv("predictions.csv").prediction == np.load(new)["targets"]).mean() > 0.75
 
 
 def test_a_number_becomes_centred_pieces_with_a_flag_for_a_missing_one(tmp_path):

@@ -73,12 +73,13 @@ def _recipe(settings: Settings, data: Data, rows: int) -> Choices:
     rate = min(_LARGEST_RATES[model], _RATES[model] / math.sqrt(inputs))
     penalty = _PENALTIES[model] * (1 if data.classes or data.objective else _IN_A_REGRESSION)
     decay = settings.training.learning_rate * penalty / rows
+    options = f"eta={rate:.2g} rounds={_ROUNDS[model]} decay={decay:.2g} rows={rows}"
     return {
         "num-server-rounds": _ROUNDS[model],
         "local-steps": 1,
         "batch-size": _BATCH,
         "server-optimizer": "annealed-adam",
-        "server-optimizer-options": f"eta={rate:.2g} rounds={_ROUNDS[model]} decay={decay:.2g}",
+        "server-optimizer-options": options,
     }
 
 
