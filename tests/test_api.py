@@ -134,7 +134,9 @@ def test_predictions_are_those_of_the_command_and_of_the_opened_folder():
 
 def test_arrays_regressions_and_empty_rows_get_a_prediction_each():
     inputs, targets = blobs()
-    result = run(dataset=(inputs, targets), test_dataset=(inputs, targets), **OWN_DATA)
+    result = run(
+        dataset=(inputs, targets), test_dataset=(inputs, targets), calibrate=False, **OWN_DATA
+    )
     standardised = (inputs - inputs.mean(axis=0)) / inputs.std(axis=0)
     by_module = result.model(torch.tensor(standardised).float()).argmax(dim=1)
     assert result.predict(inputs).tolist() == by_module.tolist()

@@ -1,6 +1,7 @@
 """A rehearsal of `python -m benchmarks.gpu`, on marked tensors and at a tiny scale."""
 
 import json
+import shlex
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,10 @@ from benchmarks import gpu, gpu_checks
 from floa_app.parties.device import Devices
 from strategies.private.keystream import Keystream, repeatable_seed
 
-TINY = ["dataset=digits", "model=mlp", "hidden-size=4", "augment=false", "num-devices=6", "fraction-train=1", "num-server-rounds=4", "evaluate-every=1", "cell=noise/pooled", "--only=table", "--accelerator=cpu"]
+TINY = shlex.split(
+    "dataset=digits model=mlp hidden-size=4 augment=false num-devices=6 fraction-train=1 "
+    "num-server-rounds=4 evaluate-every=1 cell=noise/pooled --only=table --accelerator=cpu"
+)
 
 
 @pytest.mark.parametrize(

@@ -101,7 +101,10 @@ def test_texts_of_unlike_length_are_not_padded_together_and_keep_their_order(mod
 def test_the_last_model_meets_the_test_set_once(floa, table, monkeypatch):
     passes, outputs = [], Evaluator.outputs
     monkeypatch.setattr(Evaluator, "outputs", lambda *given: passes.append(1) or outputs(*given))
-    assert floa(*table, *CALM, "num-server-rounds=2", "evaluate-from=2").code == 0
+    assert (
+        floa(*table, *CALM, "num-server-rounds=2", "evaluate-from=2", "validation-fraction=0").code
+        == 0
+    )
     assert len(passes) == 1
 
 

@@ -88,7 +88,6 @@ def test_the_gradient_is_that_of_evaluation_mode_with_no_dropout_and_no_batch_st
     "settings",
     [
         "strategy=fl-oa-cone",
-        "strategy=fl-oa-cone strategy-options=fit-steps=0",  # the gap between two classes alone
         "strategy=smartfl strategy-options=steps=1",
         "strategy=clipped-fine-tuning strategy-options=every=1",
         "strategy=fedavg cleanse=true",

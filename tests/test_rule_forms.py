@@ -92,10 +92,10 @@ def test_a_rule_at_the_auditor_that_judges_sends_no_step():
     [
         (build("krum"), Needs(tensor=True)),
         (build("boba"), Needs(root=True, returns_step=True, tensor=True)),
-        (build("nnm+boba"), Needs(root=True, returns_step=True)),
-        (build("arc+fltrust"), Needs(root=True, allows_for_noise=True)),
-        (for_an_app("trimmed-mean"), Needs(reads_in_parts=True)),
-        (for_an_app("krum"), Needs()),
+        (build("nnm+boba"), Needs(root=True, returns_step=True, scores_are_final=True)),
+        (build("arc+fltrust"), Needs(root=True, allows_for_noise=True, scores_are_final=True)),
+        (for_an_app("trimmed-mean"), Needs(reads_in_parts=True, scores_are_final=True)),
+        (for_an_app("krum"), Needs(scores_are_final=True)),
     ],
 )
 def test_a_wrapper_needs_what_the_rule_inside_does(rule, needs):

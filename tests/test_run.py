@@ -138,7 +138,7 @@ def test_the_saved_model_loads_into_plain_pytorch_and_starts_another_run(floa):
         ("strategy=mine:SignSGD", "no Rule"),
         ("attack=mine:Misbehave", "how is required"),
         ("model=mine:too_few_outputs", "3 outputs for 10 classes"),
-        ("task=mine:line attack=label-flip", "regression"),
+        ("task=mine:line attack=relabel", "no class"),
         ("task=mine:line augment=true", "augment needs images"),
         ("include=nothing.py", "does not exist"),
         ("missing.toml", "missing.toml"),

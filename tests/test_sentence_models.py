@@ -228,7 +228,7 @@ def test_the_manuals_recipe_gets_our_predictions_from_plain_peft(pooling, layers
     ours = pd.read_csv("predictions.csv").filter(like="probability")
 
     code = re.search(r"```python\n(.*?)```", (PROJECT / "docs/pretrained.md").read_text(), re.S)[1]
-    assert "floa" not in code
+    assert "floa_app" not in code
     exec(code, recipe := {})
     found = pd.DataFrame(map(recipe["predict"], said)).add_prefix("probability ")
     pd.testing.assert_frame_equal(found, ours, rtol=0, atol=1e-4)

@@ -20,7 +20,6 @@ from floa_app.settings.reading import read_toml, with_canonical_keys
 from floa_app.settings.stored import stored_settings
 from floa_app.support.errors import InputError, RunError, blame
 from floa_app.support.files import read_json, write_toml
-from strategies.rules.sizes import MOST_ROWS
 
 FORMAT_VERSION = 2
 """Of a federation: its `party.toml` and `schema.json`, and so its `settings.toml`."""
@@ -30,7 +29,9 @@ FIGURES = ("accuracy", "auroc", "f1", "r2", "c-index", "iou", "perplexity", "los
 """Those of an evaluation that leave an auditor, and that a status shows."""
 NAME = r"[a-z0-9][a-z0-9-]{0,39}"
 
-Rows = Annotated[int, Field(ge=0, le=MOST_ROWS, strict=True)]
+Rows = Annotated[
+    int, Field(ge=0, le=2**40, strict=True)
+]  # as the auditor's MOST_ROWS, without PyTorch
 """How many examples a device trains on, or 0 if nobody has said."""
 
 

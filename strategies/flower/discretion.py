@@ -27,7 +27,7 @@ def discreetly(
     try:
         return answer()
     except (Exception, SystemExit) as error:
-        log(ERROR, "Cannot answer %s", request.metadata.message_type, exc_info=error)
+        log(ERROR, "Cannot answer %s: %s", request.metadata.message_type, error, exc_info=error)
         return failure(request, str(error) if isinstance(error, harmless) else reason)
 
 

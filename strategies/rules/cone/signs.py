@@ -79,7 +79,8 @@ def ambiguity(honest: Tensor) -> Tensor:
 
     A checkpoint of format version 1 has another measure in this column, which lies below 0.
     """
-    return 2 * honest[:, COLUMN["swapped"]].quantile(0.5).clamp(min=0)
+    shares = honest[:, COLUMN["swapped"]]
+    return 2 * shares[shares >= 0].quantile(0.5)
 
 
 def incriminating(odd: Tensor, view: View, rehearsal: Rehearsal) -> Tensor:
