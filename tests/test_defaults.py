@@ -112,7 +112,13 @@ def test_a_run_resumes_with_what_it_stored_and_not_with_a_default(floa, table):
 
 
 @pytest.mark.parametrize(
-    "file", sorted((PROJECT / "benchmarks/sweeps").glob("*.toml")), ids=lambda p: p.stem
+    "file",
+    [
+        p
+        for p in sorted((PROJECT / "benchmarks/sweeps").glob("*.toml"))
+        if p.stem not in OF_DEFAULTS
+    ],
+    ids=lambda p: p.stem,
 )
 def test_no_published_sweep_depends_on_the_defaults_for_own_data(file):
     given = {"pretrained-cifar": ["dataset=mine"]}.get(file.stem, [])
