@@ -17,8 +17,6 @@ from sklearn.metrics import f1_score
 import floa_app
 from floa_app.data.named import IMAGE_SETS
 from floa_app.runs.display import Display
-
-OF_DEFAULTS = "speakers", "survival"  # the sweeps that measure those defaults
 from floa_app.settings.benchmarks import IMAGE_BENCHMARKS
 from floa_app.settings.model import flower_defaults, from_run_config, validate
 from floa_app.simulation.starting import prepare
@@ -32,6 +30,7 @@ BENCHMARK, OWN, SITES = (
     ("none", "fl-oa-cone", 1),
 )
 BY_SITE = "dataset=t.csv", "label=label", "site-column=clinic", "root-size=30"
+OF_DEFAULTS = "speakers", "survival"  # the sweeps that measure those defaults
 
 
 def chosen(settings):
