@@ -115,6 +115,18 @@ def test_by_size_long_reversed_updates_outweigh_later_short_ones():
     assert findings(None) == ["ok", "ok"]
 
 
+@pytest.mark.parametrize(
+    ("distance", "sizes", "is_refused"),
+    [(0.11, None, True), (0.29, Sizes({0: 1, 1: 1}), False), (0.31, Sizes({0: 1, 1: 1}), True)],
+)
+def test_a_regressions_site_may_lie_three_times_as_far(distance, sizes, is_refused):
+    known = Context(
+        weights=torch.zeros(17), layout=LAYOUT, root=Rehearsed(accuracy_after=None), sizes=sizes
+    )
+    verdict = build("fl-oa-cone")(torch.stack([SECOND, FIRST + distance * BESIDE]), known).verdict
+    assert bool(verdict.reasons[1]) == is_refused
+
+
 def test_a_limit_lies_above_the_pretend_devices_high_values():
     # From 0 to 1 the median is 0.5 and the 95th percentile 0.95.
     found = limits(torch.linspace(0, 1, 101).double()[:, None].repeat(1, len(SIGNS)), 1, True)

@@ -143,7 +143,9 @@ class ConeAudit(Remembering):
         own, pretended = measured.split([len(devices), len(rehearsal.updates)])
         honest = torch.cat([self.recall("pretenders", pretended[:0]), pretended])
         honest = self.memory["pretenders"] = honest[-_PRETENDERS_KEPT:].clone()
-        odd = own > signs.limits(honest, view.coverage, self.mirror)
+        limits = signs.limits(honest, view.coverage, self.mirror)
+        has_offsets = by_size and rehearsal.accuracy_after is None
+        odd = own > (signs.allowing_for_offsets(limits) if has_offsets else limits)
         if by_size and self.mirror and not rehearsal.keeps_state:
             bar = _FAR_REVERSED + signs.ambiguity(honest)
             is_reversed = self._leanings(devices, view) * view.coverage**2 < -bar

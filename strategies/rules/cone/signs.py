@@ -13,6 +13,7 @@ from strategies.rules.numerics.kernels import gram
 
 _BENEFIT_OF_DOUBT = 0.01  # what wrong labels must explain, of the longest corner's square
 _BEYOND = 0.7  # of the gap between the pretend devices' median and their high values
+_FARTHER, _MOSTLY_SWAPPED = 3, 0.5
 _SMALL_ROOT = 100
 _HARMFUL = 0.5  # of the model's accuracy
 
@@ -72,6 +73,17 @@ def limits(honest: Tensor, coverage: float, mirror: bool) -> Tensor:
     if not mirror:
         found[[COLUMN["rising"], COLUMN["reversed"]]] = torch.inf
     return found
+
+
+def allowing_for_offsets(limits: Tensor) -> Tensor:
+    """The limits for real sites without classes.
+
+    Their targets may lie above or below the others', as those of no pretend device do.
+    """
+    wider = limits.clone()
+    wider[COLUMN["remainder"]] *= _FARTHER
+    wider[COLUMN["swapped"]].clamp_(min=_MOSTLY_SWAPPED)
+    return wider
 
 
 def ambiguity(honest: Tensor) -> Tensor:
