@@ -1,6 +1,7 @@
-"""What a deployment costs: python -m benchmarks.deployment round [FLOA...] | nodes | memory | kills
+"""What a deployment costs: python -m benchmarks.deployment round | large | nodes | memory | kills
 
-`round` takes the `floa` commands to compare, such as that of an earlier release.
+`round` takes the `floa` commands to compare, such as that of an earlier release, and `large` the
+checkouts.
 """
 
 import argparse
@@ -43,51 +44,67 @@ def _cpu_seconds() -> float:
     return float(machine.user + machine.system + machine.softirq - own.user - own.system)
 
 
-def many_nodes(count: int, settings: str, rounds: int) -> None:
-    """The server, the auditor, nginx and the SuperLink are real."""
+def many_nodes(count: int, settings: str, rounds: int, checkout: Path | None = None) -> None:
+    """The server, the auditor, nginx and the SuperLink are real, and the devices stand-ins."""
     from benchmarks.stand_ins import stand_ins
 
     logging.getLogger("flwr").setLevel(logging.ERROR)
-    given = f"num-devices={count} num-server-rounds={rounds} quorum={count} round-timeout=3600"
-    with federation(f"{given} {settings}") as own:
+    # One round more, so that every process is still there when the last is measured.
+    given = f"num-devices={count} num-server-rounds={rounds + 1} quorum={count} round-timeout=3600"
+    with federation(f"{given} {settings}", checkout=checkout) as own:
         own.start("server", "auditor-0")
         while not (found := re.search(r"([\d,]+) parameters", _log(own, "server"))):
+            own.require_server()
             time.sleep(1)
-        peaks: dict[str, int] = defaultdict(int)
         with stand_ins(sorted(own.folder.glob("device-*/")), int(found[1].replace(",", ""))):
-            while len(own.rounds()) < rounds and own.running["server"].poll() is None:
-                for name, peak in _peaks(own).items():
-                    peaks[name] = max(peaks[name], peak)
-                time.sleep(0.5)
-        own.await_round(rounds)
-        for line in own.rounds():
-            outcome = line["skipped"] or "the model moved"
-            print(f"{line['admitted']} of {count} admitted in {line['seconds']:.0f} s; {outcome}")
-        print(settings, ", ".join(f"{name} {peak / 1e9:.2f} GB" for name, peak in peaks.items()))
+            parts = _parts(own)
+            for round_ in range(rounds):
+                before = {name: _cpu_of(part) for name, part in parts.items()}
+                own.await_round(round_ + 1)
+                line = own.rounds()[round_]
+                used = (
+                    f"{name} {_cpu_of(part) - before[name]:.1f}" for name, part in parts.items()
+                )
+                print(
+                    f"{line['admitted']} of {count} admitted in {line['seconds']:.1f} s; "
+                    f"{line['skipped'] or 'the model moved'}; CPU-seconds: {', '.join(used)}",
+                    flush=True,
+                )
+            peaks = (f"{name} {_peak_of(part) / 1e9:.2f} GB" for name, part in parts.items())
+            print(f"{checkout or 'installed'}, {settings}; peaks: {', '.join(peaks)}", flush=True)
 
 
 def _log(own: Federation, name: str) -> str:
     return (own.folder / f"{name}.log").read_text()
 
 
-def _peaks(own: Federation) -> dict[str, int]:
-    """The most resident memory that each has had, as Linux records it."""
+def _parts(own: Federation) -> dict[str, psutil.Process]:
+    """The processes that handle updates, by name."""
     marks = {
-        "flwr-serverapp": "server",
-        "internals.superlink": "SuperLink",
-        ".supernode": "auditor",
+        "server": "flwr-serverapp",
+        "SuperLink": ".superlink",
+        "nginx": "nginx: worker",
+        "auditor": ".supernode",
     }
-    peaks: dict[str, int] = defaultdict(int)
-    for party in ("server", "auditor-0"):
-        for each in own.measured(party, "pid", "cmdline"):
-            for name in (marks[mark] for mark in marks if mark in " ".join(each["cmdline"] or ())):
-                try:
-                    status = Path(f"/proc/{each['pid']}/status").read_text()
-                except OSError:  # it has just ended
-                    continue
-                if peak := re.search(r"VmHWM:\s*(\d+)", status):
-                    peaks[name] = max(peaks[name], 1024 * int(peak[1]))
-    return peaks
+    found = [*own.processes("server"), *own.processes("auditor-0")]
+    commands = {each: " ".join(each.as_dict(["cmdline"])["cmdline"] or ()) for each in found}
+    parts = {
+        name: next(
+            each for each, text in commands.items() if mark in text and "guardian" not in text
+        )
+        for name, mark in marks.items()
+    }
+    return parts | {"stand-ins": psutil.Process()}
+
+
+def _cpu_of(process: psutil.Process) -> float:
+    return float(sum(process.cpu_times()[:2]))
+
+
+def _peak_of(process: psutil.Process) -> int:
+    """The most resident memory that it has had, as Linux records it."""
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return 1024 * int(status.partition("VmHWM:")[2].split()[0])
 
 
 def kills(rounds: int) -> None:
@@ -138,20 +155,24 @@ def _levels(own: Federation) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["round", "nodes", "memory", "kills"])
-    parser.add_argument("names", nargs="*", help="commands for round, and strategies for memory")
-    parser.add_argument("--count", type=int, default=200, help="of nodes, or of rounds")
+    parser.add_argument("what", choices=["round", "large", "nodes", "memory", "kills"])
+    parser.add_argument("names", nargs="*", help="commands, checkouts, or strategies for memory")
+    parser.add_argument("--count", type=int, help="of nodes or rounds: 200, or 20 for large")
     given = parser.parse_args()
+    count = given.count or (20 if given.what == "large" else 200)
     if given.what == "round":
         for floa in given.names or ["floa"]:
             round_cost(floa)
+    elif given.what == "large":
+        for checkout in map(Path, given.names or ["."]):
+            many_nodes(count, "strategy=fl-oa model=resnet18", rounds=2, checkout=checkout)
     elif given.what == "nodes":
-        many_nodes(given.count, "strategy=fl-oa", rounds=3)
+        many_nodes(count, "strategy=fl-oa", rounds=3)
     elif given.what == "memory":
         for strategy in given.names or ["fl-oa", "median"]:
-            many_nodes(given.count, f"strategy={strategy} model=resnet18", rounds=1)
+            many_nodes(count, f"strategy={strategy} model=resnet18", rounds=1)
     else:
-        kills(given.count)
+        kills(count)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """A federation of real processes on loopback, through the `floa` command alone."""
 
 import json
+import os
 import re
 import shutil
 import socket
@@ -20,6 +21,7 @@ import psutil
 class Federation:
     folder: Path
     floa: str
+    environment: dict[str, str]
     running: dict[str, subprocess.Popen[bytes]] = field(default_factory=dict)
 
     @property
@@ -30,7 +32,9 @@ class Federation:
         for name in names:
             with (self.folder / f"{name}.log").open("ab") as log:
                 command = [self.floa, "deploy", "start", str(self.folder / name)]
-                self.running[name] = subprocess.Popen(command, stdout=log, stderr=log)
+                self.running[name] = subprocess.Popen(
+                    command, stdout=log, stderr=log, env=self.environment
+                )
 
     def processes(self, name: str) -> list[psutil.Process]:
         with suppress(psutil.NoSuchProcess):
@@ -51,17 +55,27 @@ class Federation:
     def await_round(self, round_: int) -> None:
         while len(self.rounds()) < round_:
             if self.running["server"].poll() is not None and len(self.rounds()) < round_:
-                raise RuntimeError((self.folder / "server.log").read_text()[-2000:])
+                self.require_server()
             time.sleep(0.05)
+
+    def require_server(self) -> None:
+        if self.running["server"].poll() is not None:
+            raise RuntimeError((self.folder / "server.log").read_text()[-2000:])
 
 
 @contextmanager
-def federation(settings: str, floa: str = "floa") -> Iterator[Federation]:
+def federation(
+    settings: str, floa: str = "floa", checkout: Path | None = None
+) -> Iterator[Federation]:
+    """A new federation. With a `checkout`, its parties run that code in this environment."""
+    environment = os.environ | ({"PYTHONPATH": str(checkout.resolve())} if checkout else {})
     with tempfile.TemporaryDirectory() as scratch:
-        made = Federation(Path(scratch, "f"), shutil.which(floa) or floa)
+        made = Federation(Path(scratch, "f"), shutil.which(floa) or floa, environment)
         address = f"--address=127.0.0.1:{_free_port()}"
         command = [made.floa, "deploy", "init", str(made.folder), "--split-data", address]
-        subprocess.run([*command, "fraction-train=1", *settings.split()], check=True)
+        subprocess.run(
+            [*command, "fraction-train=1", *settings.split()], check=True, env=environment
+        )
         for number, name in enumerate(made.names):  # below the ports that connections are given
             path = made.folder / name / "party.toml"
             path.write_text(re.sub(r"(?m)^port = .*", f"port = {21000 + number}", path.read_text()))

@@ -59,6 +59,8 @@ class Link:
 
     def __init__(self, state, patch, door=fleet_handlers):
         self.state = state
+        if hasattr(door, "objects"):
+            patch.setattr(state, "_object_store", door.objects)
         with state.session() as session:  # quicker than a new database
             for table in reversed(state.get_metadata().sorted_tables):
                 session.execute(table.delete())

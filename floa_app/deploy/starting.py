@@ -31,6 +31,12 @@ START_LOCK = ".start.lock"
 
 _TIME_TO_LEAVE = 5.0  # for a SuperNode to tell the server
 _LONGEST_PAUSE = 10.0
+_MALLOC = {
+    "MALLOC_ARENA_MAX": "2",  # else glibc keeps freed messages in a heap for each thread
+    # The memory of one 5 MiB piece then serves the next, and is not fetched from the kernel anew.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
+}
 
 
 def find_nginx() -> str:
@@ -49,8 +55,7 @@ def _environment(party: Party) -> dict[str, str]:
         "MPLCONFIGDIR": str(home / "mpl"),
     }
     ours = {"FLWR_HOME": str(home), "PATH": search_path(), "PYTHONUNBUFFERED": "1"}
-    # Else glibc keeps freed messages in a heap for each of Flower's threads.
-    return {"MALLOC_ARENA_MAX": "2", **caches, **os.environ, **templates.NO_TELEMETRY, **ours}
+    return {**_MALLOC, **caches, **os.environ, **templates.NO_TELEMETRY, **ours}
 
 
 @contextmanager
@@ -121,6 +126,7 @@ def start_server(
         when_up: Called once nodes can connect.
     """
     from strategies.flower_internals.control import Control  # which a node is spared
+    from strategies.flower_internals.shelf import Shelf
 
     folder, environment, began = party.folder, _environment(party), time.time()
     party.require_can_listen()
@@ -134,6 +140,7 @@ def start_server(
     run = ["flwr", "run", str(folder / "floa-run"), "--stream"]
     run += ["--run-config", str(folder / "flwr/run-config.toml")]
     with ExitStack() as stack:
+        stack.callback(Shelf(folder).empty)  # last, so that no update stays on the disk
         services = []
 
         def serve(command: list[str], name: str, host: str, port: int) -> None:

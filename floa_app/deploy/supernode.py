@@ -76,7 +76,7 @@ def main() -> None:
         from strategies.flower_internals.worker import Worker
 
         worker, last_id = Worker(party.config.port, owner.answer), owner.live.facts.get("node-id")
-        node = SuperNode(owner.approves, owner.note_contact, worker.mail.release, last_id)
+        node = SuperNode(owner.approves, owner.note_contact, worker.work_on, last_id)
         node.install_hooks()
     except HookError as error:  # the supervisor reports it, and does not try again
         return owner.live.update({"refusal": str(error)})

@@ -1,6 +1,5 @@
 """Real nodes. Who is a device, and who audits, is decided by their keys."""
 
-import gc
 import math
 import secrets
 import statistics
@@ -23,6 +22,8 @@ from strategies.flower import wire
 from strategies.flower.exchange import exchange_packets
 from strategies.flower.nodes import AUDIT
 from strategies.flower_internals.gate import ReplyLimit
+from strategies.flower_internals.local_grid import LocalGrid
+from strategies.flower_internals.shelf import Shelf
 from strategies.protocol.global_model import GlobalModel
 from strategies.protocol.packets import PROTOCOL_VERSION, Failure, Packet, Reply
 from strategies.protocol.spool import Spool
@@ -47,7 +48,7 @@ class DeployedNodes:
     """It writes nothing into the run's folder before `begin`."""
 
     def __init__(self, run: Run, party: Party, grid: Grid, audited: bool) -> None:
-        self._run, self._party, self._grid = run, party, grid
+        self._run, self._party, self._grid = run, party, LocalGrid(grid, Shelf(party.folder))
         self._audited, self._live = audited, Live(party.folder)
         self.spool = Spool(party.folder / "flwr")
         record = run.folder.read_json("run.json") if run.folder.exists() else {}
@@ -219,7 +220,6 @@ class DeployedNodes:
                     replies[name] = reply
                     del nodes[name]
             self.spool.release()
-            gc.collect()  # or what Flower has made of the piece may stay for long
         replies |= self._exchange(kind, rest, nodes)
         bound_to = signing.binding(request, self.spool)
         return {

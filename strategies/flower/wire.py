@@ -44,9 +44,15 @@ def to_content(packet: Packet) -> RecordDict:
 
 
 def _to_array(tensor: Tensor, received: bytes | None) -> Array:
-    if received is None:
-        return Array(tensor)
-    return Array(str(tensor.numpy().dtype), tuple(tensor.shape), "numpy.ndarray", received)
+    values = tensor.detach().cpu().contiguous().numpy()
+    return Array(str(values.dtype), values.shape, "numpy.ndarray", received or _npy(values))
+
+
+def _npy(values: np.ndarray) -> bytes:
+    """The bytes that `np.save` writes, in one copy where it makes two or more."""
+    header = io.BytesIO()
+    np.lib.format.write_array_header_1_0(header, np.lib.format.header_data_from_array_1_0(values))
+    return b"".join([header.getvalue(), values.reshape(-1).view(np.uint8).data])
 
 
 def from_content(content: RecordDict) -> Packet:

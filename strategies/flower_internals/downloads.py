@@ -4,7 +4,7 @@
 message, and returns what the sender wrote about itself. So this goes to the Runtime API below it.
 """
 
-import json
+import math
 import time
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -14,7 +14,10 @@ from typing import Any
 import httpx
 from flwr.app import Message
 
+from strategies.flower_internals.grids import unguarded
 from strategies.flower_internals.hooks import hooking, require
+from strategies.flower_internals.inflating import arrays_size, inflate
+from strategies.flower_internals.local_grid import LocalGrid
 from strategies.protocol.packets import Failure, RefusedError, printable
 
 with hooking():
@@ -24,7 +27,6 @@ with hooking():
     from flwr.supercore.inflatable.inflatable_object import (
         get_object_head_values_from_object_content as head_of,
     )
-    from flwr.supercore.inflatable.inflatable_utils import inflate_object_from_contents
     from flwr.supercore.runtime import RuntimeHttpClient
     from flwr.superlink.grid import HttpGrid
 
@@ -32,6 +34,7 @@ require(HttpGrid, "_runtime_client")
 require(RuntimeHttpClient, "PullMessages", "PullObject", "ConfirmMessageReceived")
 
 _TURN = 0.25  # seconds for one reply's pieces, before the others get theirs
+_LONGEST_QUIET = 0.5  # seconds between lists without news, which may show that a node is gone
 _MOST_FLOWING = 1 << 26  # bytes of half-fetched replies, above which the later ones wait
 
 
@@ -47,6 +50,9 @@ class Downloads:
     """The replies on their way through a SuperLink's grid, each of at most `most_bytes`."""
 
     def __init__(self, grid: Any, most_bytes: float) -> None:
+        self._shelf = grid.shelf if isinstance(grid, LocalGrid) else None
+        self._news, self._listed_at = b"", -math.inf
+        grid = unguarded(grid)
         self._client, self._most_bytes = grid._runtime_client, most_bytes
         self._sender: dict[str, Any] = {"node": grid.node, "run_id": grid.run.run_id}
         self.unfinished: dict[str, _Download] = {}
@@ -56,7 +62,8 @@ class Downloads:
     def poll(self, asked: Collection[str]) -> Iterator[tuple[str, Message | Failure]]:
         """What has become whole, or has failed, by the id of the request that it answers."""
         self.busy = False
-        yield from self._list([id_ for id_ in asked if id_ not in self.unfinished])
+        if self._is_worth_listing():
+            yield from self._list([id_ for id_ in asked if id_ not in self.unfinished])
         flowing = 0
         for id_, download in list(self.unfinished.items()):
             if flowing > _MOST_FLOWING:
@@ -79,6 +86,16 @@ class Downloads:
         """Let the SuperLink delete the replies that never became whole."""
         for download in self.unfinished.values():
             self._release(download.root)
+
+    def _is_worth_listing(self) -> bool:
+        """Whether to ask for new replies. Asking all the time would slow down their storing."""
+        if self._shelf is None:
+            return True
+        news, now = self._shelf.news(), time.monotonic()
+        if news == self._news and now - self._listed_at < _LONGEST_QUIET:
+            return False
+        self._news, self._listed_at = news, now
+        return True
 
     def _list(self, asked: list[str]) -> Iterator[tuple[str, Message | Failure]]:
         try:
@@ -109,22 +126,27 @@ class Downloads:
             if time.monotonic() > turn_ends:
                 self.busy = True
                 return False
-            pulled = self._client.PullObject(PullObjectRequest(object_id=piece, **self._sender))
-            if not pulled.object_found:
-                raise RefusedError("its reply is incomplete: a piece of it is missing")
-            if not pulled.object_available:
+            if not (content := self._fetch(piece)):
                 return False
-            content = download.contents[piece] = pulled.object_content
+            download.contents[piece] = content
             download.size += len(content)
             self._require_within_limit(download.size)
             download.missing += head_of(content)[1]
         return True
 
+    def _fetch(self, piece: str) -> bytes:
+        """The piece, or no bytes if it is still to come."""
+        if self._shelf and (content := self._shelf.read(piece)):
+            return content
+        pulled = self._client.PullObject(PullObjectRequest(object_id=piece, **self._sender))
+        if not pulled.object_found:
+            raise RefusedError("its reply is incomplete: a piece of it is missing")
+        return bytes(pulled.object_content)
+
     def _inflated(self, download: _Download) -> Message:
         try:
-            contents = download.contents
-            self._require_within_limit(sum(_array_size(c, contents) for c in contents.values()))
-            message = inflate_object_from_contents(download.root, contents)
+            self._require_within_limit(arrays_size(download.contents))
+            message = inflate(download.root, download.contents)
             if not isinstance(message, Message) or message.has_error():
                 raise TypeError("it is not what its envelope says")
         except RefusedError:
@@ -142,11 +164,3 @@ class Downloads:
         request = ConfirmMessageReceivedRequest(message_object_id=root, **self._sender)
         with suppress(httpx.HTTPStatusError):
             self._client.ConfirmMessageReceived(request)
-
-
-def _array_size(content: bytes, contents: dict[str, bytes]) -> int:
-    """What an array grows to: it may name one chunk any number of times."""
-    kind, chunks, length = head_of(content)
-    if kind != "Array":
-        return 0
-    return sum(len(contents[chunks[k]]) for k in json.loads(content[-length:])["arraychunk_ids"])

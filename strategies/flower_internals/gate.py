@@ -14,12 +14,12 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from itertools import islice
 from pathlib import Path
-from tempfile import SpooledTemporaryFile
-from typing import IO
+from tempfile import TemporaryDirectory
 
 from flwr.app import Error
 
 from strategies.flower_internals.hooks import hooking
+from strategies.flower_internals.shelf import Shelf, ShelfStore
 
 with hooking():
     from flwr.app.message import make_message
@@ -37,7 +37,6 @@ with hooking():
     from flwr.superlink.servicer.fleet.fleet_handlers import push_messages, push_object
 
 _SPARE_BYTES = 1 << 22
-_IN_MEMORY = 1 << 20
 _LIMIT_FILE = "flwr/reply-limit.json"
 
 
@@ -73,11 +72,12 @@ class ReplyLimit:
 class _Arriving:
     request: PushMessagesRequest
     limit: ReplyLimit
-    file: IO[bytes]
+    folder: TemporaryDirectory[str]
+    """It has a file for each piece that has come."""
     children: dict[str, list[str]] = field(default_factory=dict)
     """Each piece's, as the sender lists them."""
-    places: dict[str, tuple[int, int]] = field(default_factory=dict)
-    """Where each piece that has come lies in `file`, and its length."""
+    sizes: dict[str, int] = field(default_factory=dict)
+    """Of the pieces that have come."""
     session: str = field(default_factory=lambda: secrets.token_hex(16))
 
     def expect(self, tree: ObjectTree) -> None:
@@ -97,19 +97,10 @@ class _Arriving:
         validate_object_content(content)
         if sorted(set(head_of(content)[1])) != self.children[piece]:
             raise ValueError("its list of pieces is incomplete or false")
-        if piece not in self.places:
-            if self.file.tell() + len(content) > self.limit.size:
+        if piece not in self.sizes:
+            if sum(self.sizes.values()) + len(content) > self.limit.size:
                 raise ValueError(f"it is over the limit of {self.limit.size:,} bytes")
-            self.places[piece] = self.file.tell(), self.file.write(content)
-
-    def read(self, piece: str) -> bytes:
-        start, length = self.places[piece]
-        self.file.seek(start)
-        return self.file.read(length)
-
-    def store(self, state: LinkState) -> None:
-        with self.file:
-            _store(self.request, self.read, state)
+            self.sizes[piece] = Path(self.folder.name, piece).write_bytes(content)
 
 
 class Gate:
@@ -119,6 +110,8 @@ class Gate:
         """`later` runs a function with its arguments, so that no node waits for the database."""
         self._party, self._later, self._lock = party, later, threading.Lock()
         self._arriving: dict[int, _Arriving] = {}
+        self.objects = ShelfStore(Shelf(party))
+        """The object store that the SuperLink must use, to which whole replies are moved."""
 
     def push_messages(self, request: PushMessagesRequest, state: LinkState) -> PushMessagesResponse:
         """Take a reply's envelope and its list of pieces, and store nothing yet."""
@@ -131,17 +124,16 @@ class Gate:
         plain = PushMessagesRequest(
             node=request.node, messages_list=request.messages_list[:1], message_object_trees=[tree]
         )
-        file = SpooledTemporaryFile(_IN_MEMORY, dir=f"{self._party}/flwr")  # noqa: SIM115
-        arriving = _Arriving(plain, ReplyLimit.read(self._party), file)
+        limit, shelf = ReplyLimit.read(self._party), self.objects.shelf
+        arriving = _Arriving(plain, limit, TemporaryDirectory(dir=shelf.folder))
         try:
             arriving.expect(tree)
         except ValueError as error:
-            file.close()
-            _refuse(plain, error, state)
+            self._refuse(arriving, error, state)
             return PushMessagesResponse()
         with self._lock:
             if earlier := self._arriving.get(node):
-                earlier.file.close()
+                earlier.folder.cleanup()
             self._arriving[node] = arriving
         return PushMessagesResponse(
             results={tree.object_id: 0},
@@ -158,17 +150,26 @@ class Gate:
                 return PushObjectResponse(stored=False)
             try:
                 arriving.take(request.object_id, request.object_content)
-                if len(arriving.places) < len(arriving.children):
+                if len(arriving.sizes) < len(arriving.children):
                     return PushObjectResponse(stored=True)
             except Exception as error:  # whatever Flower's parser makes of a stranger's bytes
                 problem = error
             del self._arriving[node]
         if problem is None:
-            self._later(arriving.store, state)
+            self._later(self._keep, arriving, state)
         else:
-            arriving.file.close()
-            _refuse(arriving.request, problem, state)
+            self._refuse(arriving, problem, state)
         return PushObjectResponse(stored=problem is None)
+
+    def _keep(self, arriving: _Arriving, state: LinkState) -> None:
+        with arriving.folder as folder, self.objects.offered(Path(folder)):
+            _store(arriving.request, lambda piece: Path(folder, piece).read_bytes(), state)
+        self.objects.shelf.announce()
+
+    def _refuse(self, arriving: _Arriving, cause: Exception, state: LinkState) -> None:
+        arriving.folder.cleanup()
+        _store_refusal(arriving.request, cause, state)
+        self.objects.shelf.announce()
 
 
 def _store(request: PushMessagesRequest, read: Callable[[str], bytes], state: LinkState) -> None:
@@ -178,7 +179,7 @@ def _store(request: PushMessagesRequest, read: Callable[[str], bytes], state: Li
         push_object(PushObjectRequest(node=request.node, run_id=run, **sent), state)
 
 
-def _refuse(request: PushMessagesRequest, cause: Exception, state: LinkState) -> None:
+def _store_refusal(request: PushMessagesRequest, cause: Exception, state: LinkState) -> None:
     """Store an error in the reply's place, so that the audit log has the cause."""
     reason = cause if type(cause) is ValueError else f"{type(cause).__name__}: {cause}"
     error = Error(ErrorCode.UNKNOWN, f"the SuperLink refused its reply: {reason}")

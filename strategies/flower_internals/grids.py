@@ -51,8 +51,8 @@ def unguarded(grid: Grid) -> Grid:
 
 
 def has_superlink(grid: Grid) -> bool:
-    """Whether it is Flower's own grid to a real SuperLink."""
-    return isinstance(grid, HttpGrid)
+    """Whether it is Flower's own grid to a real SuperLink, or our wrapper of one."""
+    return isinstance(unguarded(grid), HttpGrid)
 
 
 def is_flowers_own(grid: Grid) -> bool:

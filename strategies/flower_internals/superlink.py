@@ -10,14 +10,18 @@ from typing import Any
 
 import uvicorn
 from flwr.common import log
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from strategies.flower_internals import waiting_room
 from strategies.flower_internals.gate import Gate
-from strategies.flower_internals.hooks import HookError, hooking, patch
+from strategies.flower_internals.hooks import HookError, hooking, patch, require
 
 with hooking():
     from flwr.supercore import sql_mixin
+    from flwr.supercore.object_store import ObjectStoreFactory
     from flwr.supercore.routers.runtime import router as runtime_router
+    from flwr.superlink import config_loader
     from flwr.superlink.routers.fleet.router import router as fleet_router
     from flwr.superlink.servicer.fleet import fleet_handlers
 
@@ -37,12 +41,35 @@ def install_hooks(gate: Gate) -> None:
     # After Flower's 5 s, a node that found the database busy would get an error, and exit.
     patient = (*sql_mixin.SQLITE_PRAGMAS, ("busy_timeout", "25000"))
     patch(sql_mixin, "SQLITE_PRAGMAS", patient, sql_mixin._set_sqlite_pragmas)
+    require(stores := ObjectStoreFactory(), "store_instance")
+    stores.store_instance = gate.objects
+    loader = config_loader.get_objectstore_linkstate_factories
+    patch(config_loader, "ObjectStoreFactory", lambda _: stores, loader)
     serve = uvicorn.run
 
     def serve_with_room(app: Any, **options: Any) -> None:
-        serve(waiting_room.WaitingRoom(app), **options)
+        serve(waiting_room.WaitingRoom(_with_whole_pieces(app)), **options)
 
     patch(uvicorn, "run", serve_with_room, _command._run_superlink_http_api)
+
+
+def _with_whole_pieces(app: ASGIApp) -> ASGIApp:
+    """Hand on a pushed piece in one part. Each of Flower's middlewares starts tasks for each."""
+
+    async def gathering(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope.get("path") != "/v1/fleet/push-object":
+            return await app(scope, receive, send)
+        try:
+            unread = [await Request(scope, receive).body()]
+        except ClientDisconnect:
+            return None
+
+        async def replaying() -> Message:
+            return {"type": "http.request", "body": unread.pop()} if unread else await receive()
+
+        return await app(scope, replaying, send)
+
+    return gathering
 
 
 def _logging_failure(store: Callable[..., None], *arguments: object) -> None:

@@ -37,6 +37,7 @@ with hooking():
     from flwr.supernode.start_client_internal import _init_connection, _push_messages
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.2, 3.0
+_ASKS_WITHOUT_PAUSE = 2  # the waiting room lets a node go when it has mail, or has just had some
 _TIME_TO_BE_MISSED = 2.0  # the server asks for replies at least once a second
 
 
@@ -47,15 +48,17 @@ class SuperNode:
     Args:
         approves: Whether the app with this SHA-256 may run.
         on_contact: Called with this node's id whenever the server has answered.
-        on_message: Called for each message that has arrived whole.
+        on_message: Called with Flower's state for each message that has arrived whole. It returns
+            once the reply is in that state.
         last_id: The node's id at its last start, if it had one.
     """
 
     approves: Callable[[str], bool]
     on_contact: Callable[[int], None]
-    on_message: Callable[[], None]
+    on_message: Callable[[Any], None]
     last_id: int | None = None
     _key: Ed25519PrivateKey = field(default_factory=Ed25519PrivateKey.generate)
+    _has_mail: bool = False
 
     @hooking()
     def install_hooks(self) -> None:
@@ -63,7 +66,7 @@ class SuperNode:
         require(NodeStateFactory(ObjectStoreFactory()).state(), "task_store", "lock_task_store")
         require(FleetHttpClient, "DeactivateNode")
         patch(loop, "_init_connection", self._connection, loop.start_client_internal)
-        patch(loop, "_push_messages", _push_and_forget, loop.start_client_internal)
+        patch(loop, "_push_messages", self._answer, loop.start_client_internal)
 
     def serve(self, home: Path) -> None:
         """Run `flower-supernode` on this process's arguments, with a file of its own in `home`."""
@@ -97,23 +100,36 @@ class SuperNode:
             def get_vetted(*arguments: Any) -> Fab:
                 return self.vetted(get_fab(*arguments))
 
-            def confirm_and_work(*arguments: Any) -> None:
+            def confirm_and_note(*arguments: Any) -> None:
                 _tidily(confirm, *arguments)
-                self.on_message()
+                self._has_mail = True
 
             wait, pull_tidily = partial(self._next, id_, receive), partial(_tidily, pull)
-            yield id_, wait, send, get_run, get_vetted, pull_tidily, push, confirm_and_work
+            yield id_, wait, send, get_run, get_vetted, pull_tidily, push, confirm_and_note
 
     def _next(self, id_: int, receive: Callable[[], Any]) -> Any:
         """The next message. Flower's pause of 3 s is kept for a server without a waiting room."""
-        since = time.monotonic()
+        since, asked_again = time.monotonic(), 0
         while True:
             asked, message = time.monotonic(), receive()
-            since = time.monotonic() if time.monotonic() - asked > 1 else since
+            if time.monotonic() - asked > 1:
+                since, asked_again = time.monotonic(), 0
             self.on_contact(id_)
             if message is not None:
                 return message
-            time.sleep(min(max((time.monotonic() - since) / 3, _SHORTEST_PAUSE), _LONGEST_PAUSE))
+            pause = min(max((time.monotonic() - since) / 3, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+            if (asked_again := asked_again + 1) > _ASKS_WITHOUT_PAUSE:
+                time.sleep(pause)
+
+    def _answer(self, state: Any, **others: Any) -> None:
+        """Have the reply made, and send it. Flower alone would look for it twice a second."""
+        if self._has_mail:  # else Flower has refused the app, and has made the reply itself
+            self._has_mail = False
+            self.on_message(state)
+        _push_messages(state=state, **others)
+        with state.lock_task_store:  # Flower would search all finished tasks for each new one
+            for id_ in [k for k, task in state.task_store.items() if task.finished_at]:
+                del state.task_store[id_]
 
 
 def _sign_off(id_: int, options: dict[str, Any]) -> None:
@@ -134,11 +150,3 @@ def _tidily(call: Callable[..., Any], *arguments: Any) -> Any:
         return call(*arguments)
     except RunNotRunningException:
         raise RuntimeError("the run has ended") from None
-
-
-def _push_and_forget(state: Any, **others: Any) -> None:
-    """Send replies, then drop finished tasks: Flower would search them all for each new one."""
-    _push_messages(state=state, **others)
-    with state.lock_task_store:
-        for id_ in [k for k, task in state.task_store.items() if task.finished_at]:
-            del state.task_store[id_]
