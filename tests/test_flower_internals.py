@@ -20,6 +20,7 @@ from flwr.supercore import sql_mixin
 from flwr.supercore.constant import TaskType
 from flwr.supercore.control.control_http_client import ControlHttpClient
 from flwr.supercore.runtime import RuntimeHttpClient
+from flwr.superlink import config_loader
 from flwr.superlink.grid import HttpGrid, InMemoryGrid
 from flwr.superlink.routers.fleet import router as fleet
 from flwr.superlink.servicer.fleet import fleet_handlers
@@ -38,6 +39,7 @@ from strategies.flower_internals.bundles import hash_of
 from strategies.flower_internals.control import Control
 from strategies.flower_internals.hooks import HookError
 from strategies.flower_internals.privacy_wrappers import refuse_privacy_wrappers
+from strategies.flower_internals.shelf import Shelf, ShelfStore
 
 PACKAGE = PROJECT / "strategies" / "flower_internals"
 PUBLIC = {"flwr.app", "flwr.clientapp", "flwr.serverapp", "flwr.serverapp.strategy"}
@@ -76,14 +78,14 @@ def start(module):
     """Import a module afresh, and install its hooks."""
     names = runpy.run_path(PACKAGE / f"{module}.py", run_name=superlink.__name__)
     if module == "superlink":
-        names["install_hooks"](SimpleNamespace(push_messages=print, push_object=print))
+        names["install_hooks"](SimpleNamespace(push_messages=print, push_object=print, objects=None))
     if module == "supernode":
         names["SuperNode"](bool, print, print).install_hooks()
 
 
 @pytest.fixture(autouse=True)
 def _flower_is_left_unpatched(monkeypatch):
-    for module, name in PATCHED:
+    for module, name in [*PATCHED, (config_loader, "ObjectStoreFactory")]:
         monkeypatch.setattr(module, name, getattr(module, name))
 
 
@@ -188,7 +190,9 @@ def test_flower_goes_through_each_of_the_superlinks_hooks(tmp_path, monkeypatch)
     monkeypatch.setattr(uvicorn, "run", lambda app, **_: served.append(app))
     monkeypatch.setattr("flwr.superlink.main.create_app", lambda *_: None)
     gate = SimpleNamespace(push_messages=lambda **_: "envelope", push_object=lambda **_: "piece")
+    gate.objects = ShelfStore(Shelf(tmp_path))
     superlink.install_hooks(gate)
+    assert config_loader.ObjectStoreFactory("any.db").store() is gate.objects
     assert fleet.fleet_push_messages(None, None) == "envelope"
     assert fleet.fleet_push_object(None, None) == "piece"
     where = SimpleNamespace(host="", port=0, ssl_keyfile=None, ssl_certfile=None)
@@ -216,8 +220,9 @@ def test_a_nodes_connection_vets_apps_waits_for_mail_and_wakes_the_worker(monkey
     calls = 7, mail.__next__, None, None, lambda *_: forged, ended, None, lambda *_: None
     monkeypatch.setattr(supernode, "_init_connection", lambda **_: nullcontext(calls))
     monkeypatch.setattr(supernode, "_sign_off", lambda id_, _: seen.append(f"signed off {id_}"))
+    monkeypatch.setattr(supernode, "_push_messages", lambda state: seen.append("send"))
     supernode.SuperNode(
-        lambda _: False, seen.append, lambda: seen.append("work"), 5
+        lambda _: False, seen.append, lambda _: seen.append("work"), 5
     ).install_hooks()
     with node_loop._init_connection() as (_, receive, _, _, get_fab, pull, _, confirm):
         assert receive() == "message"
@@ -225,7 +230,11 @@ def test_a_nodes_connection_vets_apps_waits_for_mail_and_wakes_the_worker(monkey
         with pytest.raises(RuntimeError, match="has ended"):
             pull(1, "piece")
         confirm(1, "message")
-    assert seen == ["signed off 5", 7, 7, 7, "work"]
+        for _ in range(2):
+            node_loop._push_messages(
+                state=SimpleNamespace(task_store={}, lock_task_store=nullcontext())
+            )
+    assert seen == ["signed off 5", 7, 7, 7, "work", "send", "send"]
 
 
 @pytest.fixture
@@ -265,7 +274,7 @@ def test_a_node_loads_nothing_that_only_the_server_needs(sandbox):
     )
     done = sandbox.run(sys.executable, "-c", program, cwd=PROJECT)
     loaded = {own.rpartition(".")[2] for own in ast.literal_eval(done.output)}
-    assert loaded == {"failures", "hooks", "supernode", "worker"}
+    assert loaded == {"failures", "hooks", "inflating", "supernode", "worker"}
 
 
 def test_a_simulation_is_known_inside_our_own_wrapper():
