@@ -78,7 +78,9 @@ def start(module):
     """Import a module afresh, and install its hooks."""
     names = runpy.run_path(PACKAGE / f"{module}.py", run_name=superlink.__name__)
     if module == "superlink":
-        names["install_hooks"](SimpleNamespace(push_messages=print, push_object=print, objects=None))
+        names["install_hooks"](
+            SimpleNamespace(push_messages=print, push_object=print, objects=None)
+        )
     if module == "supernode":
         names["SuperNode"](bool, print, print).install_hooks()
 
