@@ -47,6 +47,8 @@ def waves(count=2400, seed=0):
         (patients(), {}, "linear"),
         (patients(2000), {}, "tabular"),
         (waves(200), {}, "tabular"),
+        (patients().assign(Label=lambda own: (own.Age > 60) ^ (own.Pressure > 130)), {}, "tabular"),
+        (patients().assign(Label=np.random.default_rng(1).integers(3, size=300)), {}, "linear"),
         (patients(), {"hidden_size": 8}, "tabular"),
         (patients(), {"private": True}, "tabular"),
         (patients(), {"model": "mlp"}, "mlp"),
@@ -65,6 +67,12 @@ def test_the_defaults_learn_what_is_not_linear_and_store_what_they_chose(floa):
     assert (again.folder / "model.safetensors").read_bytes() == Path(
         "r/model.safetensors"
     ).read_bytes()
+
+
+def test_a_small_table_whose_classes_need_two_columns_at_once_is_learnt():
+    frame = patients(400).assign(Label=lambda own: (own.Age > 60) ^ (own.Pressure > 130))
+    result = floa_app.run(dataset=frame, **BY_SITE, adapt=False, progress=False)
+    assert result.summary["final"]["auroc"] > 0.95
 
 
 def test_the_choices_are_printed_and_do_not_depend_on_the_test_set(floa):

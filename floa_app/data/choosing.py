@@ -1,6 +1,7 @@
 """What is chosen while own data is read, since it decides how examples become inputs."""
 
 import json
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Literal
 
@@ -32,16 +33,19 @@ def chooses_recipe(settings: Settings) -> bool:
 
 
 def table_model(
-    settings: Settings, rows: int, is_regression: bool
+    settings: Settings, rows: int, needs_a_layer: Callable[[], bool]
 ) -> Literal["tabular", "linear"] | None:
-    """The model for tables that was given or that suits so many rows, or None for another."""
+    """The model for tables that was given or that suits the data, or None for another.
+
+    `needs_a_layer` is asked only of a small table.
+    """
     if settings.training.task or settings.data.text_column:
         return None
     if "model" in settings.given or not may_choose(settings):
         given = settings.training.model
         return "tabular" if given == "tabular" else "linear" if given == "linear" else None
-    needs_a_layer = settings.defence.private or "hidden-size" in settings.given
-    return "tabular" if is_regression or needs_a_layer or rows >= _ROWS_FOR_A_NETWORK else "linear"
+    is_wanted = settings.defence.private or "hidden-size" in settings.given
+    return "tabular" if is_wanted or rows >= _ROWS_FOR_A_NETWORK or needs_a_layer() else "linear"
 
 
 def detector_layers(spec: DefenceSpec) -> dict[str, list[int]]:

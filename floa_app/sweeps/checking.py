@@ -57,7 +57,7 @@ def _check_settings(settings: Settings) -> None:
 
 
 def _problem_key(settings: Settings) -> str:
-    choice = table_model(settings, 0, False), chooses_recipe(settings)
+    choice = table_model(settings, 0, lambda: False), chooses_recipe(settings)
     return json.dumps([settings.as_config(_OF_A_PROBLEM), choice])
 
 

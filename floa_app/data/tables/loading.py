@@ -1,5 +1,7 @@
 """From tables to a data set."""
 
+from functools import partial
+
 import numpy as np
 import torch
 
@@ -7,8 +9,9 @@ from floa_app.data.choosing import table_model
 from floa_app.data.examples import SURVIVAL, Data, concatenated
 from floa_app.data.names import listed
 from floa_app.data.schema import Schema
-from floa_app.data.sites import Division
+from floa_app.data.sites import Division, rows_by_site
 from floa_app.data.tables import site_tables, stored_encoding
+from floa_app.data.tables.curvature import is_curved
 from floa_app.data.tables.encoding import TableEncoding
 from floa_app.data.tables.fitting import Fitter
 from floa_app.data.tables.groups import groups_in, keys_of
@@ -50,10 +53,24 @@ def _fitted(sources: Sources) -> Data:
     if not encoding.features:
         causes = [own for own in stack.warnings if own.startswith("Left out")]
         raise InputError(" ".join(["no column is left to predict from.", *causes]))
-    is_regression = not (encoding.classes or encoding.survival)
-    if model := table_model(sources.settings, len(division.kept), is_regression):
+    needs_a_layer = partial(_needs_a_layer, stack, encoding, division)
+    if model := table_model(sources.settings, len(division.kept), needs_a_layer):
         encoding = Shaping(stack, division.kept, division.groups).of(encoding, model)
     return _encoded(sources, stack, encoding, division)
+
+
+def _needs_a_layer(stack: Stack, encoding: TableEncoding, division: Division) -> bool:
+    """A regression always gains by one, and a few survival times never."""
+    if not encoding.classes:
+        return not encoding.survival
+    rows = concatenated([encoding.examples(cells) for cells in stack.parts])
+    rows = rows.at(torch.from_numpy(division.kept))
+    owners = division.sites.of_train if division.sites else np.zeros_like(division.kept)
+    if division.groups is not None:  # one row of each person, whom a kernel would recognise
+        firsts = np.unique(division.groups[division.kept], return_index=True)[1]
+        rows, owners = rows.at(torch.from_numpy(firsts)), owners[firsts]
+    sites = rows_by_site(owners, owners.max() + 1)
+    return is_curved(rows.inputs.numpy(), rows.targets.numpy(), sites)
 
 
 def _screened(sources: Sources, fitter: Fitter, classes: np.ndarray | None) -> Screened:
