@@ -46,7 +46,7 @@ class Embedding(_Stored):
     lower_case: bool = False
     pools_prefix: bool = True
     """Whether the prefix's tokens count in the pooling. The transformer sees them either way."""
-    pooling: tuple[Pooling, ...] = Field(("mean",), min_length=1)
+    pooling: tuple[Pooling, ...] = Field(default=("mean",), min_length=1)
     """The vectors of several poolings are concatenated."""
     layers: tuple[Dense | Normalize, ...] = ()
 

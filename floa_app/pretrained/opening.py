@@ -97,7 +97,7 @@ def _backbone(
     return backbone
 
 
-def _embedding(source: "Source", given: dict[str, str], stored: Schema | None) -> Embedding:
+def _embedding(source: "Source", given: dict[Any, str], stored: Schema | None) -> Embedding:
     """A stored model keeps its own, whatever the files say today: its head was trained on it."""
     from floa_app.pretrained.published import published_embedding
 

@@ -31,7 +31,8 @@ class LocalGrid(WrappingGrid):
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
         """As Flower's, which then has to send only what the SuperLink did not find on offer."""
-        batch, shelf, pieces = list(messages), self.shelf, {}
+        batch, shelf = list(messages), self.shelf
+        pieces: dict[str, Any] = {}
         with no_object_id_recompute():  # `HttpGrid.push_messages` would hash every piece again
             for message in batch:
                 message.metadata.__dict__["_message_id"] = message.object_id
