@@ -4,7 +4,7 @@ import importlib
 from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from floa_app.data.cache import fingerprint
 from floa_app.data.schema import Schema
