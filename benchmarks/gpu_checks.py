@@ -93,15 +93,15 @@ def cases(scratch: Path) -> dict[str, Case]:
             for k in ("fedavg", "fltrust", "fl-oa-cone")
         },
         # With a budget so large, the noise does not hide a wrong gradient.
-        "differential privacy, mlp": "privacy-epsilon=500 privacy-clip=0.5",
-        "differential privacy, cnn": "privacy-epsilon=500 model=cnn augment=true trainer=fl-oa",
+        "differential privacy, mlp": "privacy-epsilon=100 privacy-clip=0.5",
+        "differential privacy, cnn": "privacy-epsilon=100 model=cnn augment=true trainer=fl-oa",
         "differential privacy, private": "privacy-epsilon=8 private=true strategy=fl-oa-cone",
     }
     texts = "dataset={0}/texts.csv text-column=Text lora-rank=2 model=hf:{0}"
     pretrained = {
         "frozen backbone": "model=timm:{0}/resnet model-options=side=32",
         "LoRA, text": f"{texts}/bert label=Label strategy=fl-oa-cone",
-        "LoRA, differential privacy": f"{texts}/bert label=Label privacy-epsilon=500",
+        "LoRA, differential privacy": f"{texts}/bert label=Label privacy-epsilon=100",
         "LoRA, next word": f"{texts}/gpt objective=next-word partition=iid strategy=fltrust",
         "LoRA, images": "model=timm:{0}/resnet model-options=side=32 lora-rank=2",
     }

@@ -10,11 +10,11 @@ import numpy as np
 _RIDGES = (0.3, 3.0, 30.0)
 _SHARPNESSES = (1.0, 4.0)  # over the mean squared distance between rows
 _MOST_ROWS = 500  # of a site
-_LEAST_GAIN, _ERRORS = 0.1, 3.0
+_LEAST_GAIN, _ERRORS = 0.2, 3.0
 
 
 def is_curved(inputs: np.ndarray, classes: np.ndarray, sites: Sequence[np.ndarray]) -> bool:
-    """Whether the kernel lowers the leave-one-out error by a tenth, and by three standard errors.
+    """Whether the kernel cuts the leave-one-out error rate by a fifth, and by 3 standard errors.
 
     `sites` has each site's rows of `inputs` and of `classes`.
     """
@@ -34,7 +34,10 @@ def is_curved(inputs: np.ndarray, classes: np.ndarray, sites: Sequence[np.ndarra
 
 
 def _errors(inputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """Each row's squared error when it is left out, for each kernel and each ridge."""
+    """1 for each row that gets a wrong class when it is left out, by the kernel and the ridge.
+
+    Squared errors would favour the kernel wherever a straight line parts the classes sharply.
+    """
     inputs = inputs.astype(float) - inputs.mean(axis=0)
     products = inputs @ inputs.T
     distances = products.diagonal() + products.diagonal()[:, None] - 2 * products
@@ -43,7 +46,6 @@ def _errors(inputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
     for kernel in (products + 100, *(products + 100 + 10 * own for own in bumps)):  # 100: the bias
         values, vectors = np.linalg.eigh(kernel)
         inverses = ((vectors / (values + ridge)) @ vectors.T for ridge in _RIDGES)
-        found.append(
-            [((own @ targets).T ** 2).sum(axis=0) / own.diagonal() ** 2 for own in inverses]
-        )
-    return np.array(found)
+        left_out = (targets - own @ targets / own.diagonal()[:, None] for own in inverses)
+        found.append([own.argmax(axis=1) != targets.argmax(axis=1) for own in left_out])
+    return np.array(found, float)

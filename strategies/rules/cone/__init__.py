@@ -144,8 +144,11 @@ class ConeAudit(Remembering):
         honest = torch.cat([self.recall("pretenders", pretended[:0]), pretended])
         honest = self.memory["pretenders"] = honest[-_PRETENDERS_KEPT:].clone()
         limits = signs.limits(honest, view.coverage, self.mirror)
-        has_offsets = by_size and rehearsal.accuracy_after is None
-        odd = own > (signs.allowing_for_offsets(limits) if has_offsets else limits)
+        if rehearsal.accuracy_after is not None:
+            limits = signs.allowing_for_few(limits, view)
+        elif by_size:
+            limits = signs.allowing_for_offsets(limits)
+        odd = own > limits
         if by_size and self.mirror and not rehearsal.keeps_state:
             bar = _FAR_REVERSED + signs.ambiguity(honest)
             is_reversed = self._leanings(devices, view) * view.coverage**2 < -bar

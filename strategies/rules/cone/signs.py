@@ -14,7 +14,7 @@ from strategies.rules.numerics.kernels import gram
 _BENEFIT_OF_DOUBT = 0.01  # what wrong labels must explain, of the longest corner's square
 _BEYOND = 0.7  # of the gap between the pretend devices' median and their high values
 _FARTHER, _MOSTLY_SWAPPED = 3, 0.5
-_SMALL_ROOT = 100
+_SMALL_ROOT, _SWAPPED_AMONG_FEW = 100, 0.4
 _HARMFUL = 0.5  # of the model's accuracy
 
 
@@ -73,6 +73,14 @@ def limits(honest: Tensor, coverage: float, mirror: bool) -> Tensor:
     if not mirror:
         found[[COLUMN["rising"], COLUMN["reversed"]]] = torch.inf
     return found
+
+
+def allowing_for_few(limits: Tensor, view: View) -> Tensor:
+    """The limits with classes. References from a small root make honest updates look swapped."""
+    wider = limits.clone()
+    if view.references.examples.sum() < _SMALL_ROOT:
+        wider[COLUMN["swapped"]].clamp_(min=_SWAPPED_AMONG_FEW)
+    return wider
 
 
 def allowing_for_offsets(limits: Tensor) -> Tensor:
