@@ -28,7 +28,6 @@ from strategies.seeding import derive_seed
 _BOOSTING, _TRAINING = (100, 15), (30, 4)  # the most steps, and the most in a row without a gain
 _FEWEST_ROWS, _FEWEST_OUTCOMES = 3, 5
 _MOST_BOOSTED_ROWS = 20_000
-_ERRORS = 2.0
 
 
 @dataclass
@@ -55,7 +54,7 @@ class Site:
         )
         loss, targets = self.validation.recipe.mean_loss, self._targets
         is_halved = 0 <= 2 * loss(after, targets) < loss(before, targets)
-        is_gain = is_halved or is_better(after, before, targets, loss, _ERRORS)
+        is_gain = is_halved or is_better(after, before, targets, loss)
         return (kind, own[kind]) if is_gain else ("shared", shared)
 
     def trained(self, start: GlobalModel | None) -> GlobalModel:

@@ -11,8 +11,6 @@ from floa_app.finishing.validation import Validation, is_better
 from strategies.protocol.global_model import GlobalModel
 from strategies.protocol.packets import under
 
-_ERRORS = 2.0
-
 
 @dataclass
 class Best:
@@ -45,9 +43,7 @@ class Best:
         if self.model is None or not len(rows := validation.trusted(self.model, suspects)):
             return round_, last
         best, other = (evaluator.outputs(own)[rows] for own in (self.model, last))
-        is_clear = is_better(
-            best, other, validation.targets[rows], evaluator.recipe.mean_loss, _ERRORS
-        )
+        is_clear = is_better(best, other, validation.targets[rows], evaluator.recipe.mean_loss)
         return (
             (self.round, self.model) if is_clear or not other.isfinite().all() else (round_, last)
         )

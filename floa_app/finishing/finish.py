@@ -23,8 +23,7 @@ class SiteModel:
     def over(self, shared: GlobalModel) -> GlobalModel:
         """The whole model."""
         state = {n: self.tensors.get(n, own).to(own) for n, own in shared.state_dict().items()}
-        buffers = {name: state[name] for name in shared.buffers}
-        return GlobalModel(shared.layout, shared.layout.flatten(state), buffers)
+        return shared.with_state(state)
 
 
 @dataclass(frozen=True)

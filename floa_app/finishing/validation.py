@@ -16,6 +16,7 @@ from floa_app.training.recipe import Loss
 from strategies.protocol.global_model import GlobalModel
 
 _RESAMPLES = 40
+_ERRORS = 2.0
 
 
 @dataclass
@@ -79,8 +80,8 @@ class Validation:
         return self.losses(self.experiment.initial_model)
 
 
-def is_better(outputs: Tensor, other: Tensor, targets: Tensor, loss: Loss, errors: float) -> bool:
-    """Whether the loss of `outputs` is below the `other`'s by so many standard errors.
+def is_better(outputs: Tensor, other: Tensor, targets: Tensor, loss: Loss) -> bool:
+    """Whether the loss of `outputs` is below the `other`'s by two standard errors.
 
     They come from resampling the rows, since not every loss is a mean over rows.
     """
@@ -89,4 +90,4 @@ def is_better(outputs: Tensor, other: Tensor, targets: Tensor, loss: Loss, error
         loss(other[rows], targets[rows]) - loss(outputs[rows], targets[rows])
         for rows in torch.from_numpy(draws).to(targets.device)
     ]
-    return bool(loss(other, targets) - loss(outputs, targets) > errors * torch.stack(gains).std())
+    return bool(loss(other, targets) - loss(outputs, targets) > _ERRORS * torch.stack(gains).std())

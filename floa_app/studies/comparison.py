@@ -135,9 +135,8 @@ def _gain(gain: Line, digits: int) -> str:
 
 
 def _saved(experiment: Experiment, file: Path) -> GlobalModel:
-    state, initial = read_tensors(file, FORMAT_VERSION)[0], experiment.initial_model
-    buffers = {name: state[name] for name in initial.buffers}
-    return GlobalModel(initial.layout, initial.layout.flatten(state), buffers).to(experiment.device)
+    state = read_tensors(file, FORMAT_VERSION)[0]
+    return experiment.initial_model.with_state(state).to(experiment.device)
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,11 @@ class GlobalModel:
         """Views of the weights under their tensors' names, and the buffers."""
         return {**self.layout.views(self.weights), **self.buffers}
 
+    def with_state(self, state: Mapping[str, Tensor]) -> "GlobalModel":
+        """The same model with the values in this state dict, which may hold others too."""
+        buffers = {name: state[name] for name in self.buffers}
+        return GlobalModel(self.layout, self.layout.flatten(state), buffers)
+
     def to(self, device: torch.device | str) -> "GlobalModel":
         """The same model on that device."""
         buffers = {name: buffer.to(device) for name, buffer in self.buffers.items()}

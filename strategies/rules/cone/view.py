@@ -100,12 +100,7 @@ def cone_shares(between: Tensor, towards: Tensor) -> Tensor:
 
     `between` holds the cosines among g references, and `towards` the `(n, g)` cosines with them.
     """
-    from scipy.optimize import nnls
-
-    # With between = L·Lᵀ, the columns of Lᵀ are the references in g dimensions.
-    lower = np.linalg.cholesky(between.numpy() + _RIDGE * np.eye(len(between)))
-    targets = np.linalg.solve(lower, towards.numpy().T).T
-    mixtures = np.stack([nnls(lower.T, target, maxiter=100 * len(lower))[0] for target in targets])
+    mixtures, lower = _least_squares(between.numpy(), towards.numpy())
     return torch.from_numpy(np.linalg.norm(mixtures @ lower, axis=1)).clamp(max=1)
 
 
@@ -114,16 +109,22 @@ def nearest_mixtures(between: Tensor, towards: Tensor, lengths: Tensor) -> tuple
 
     `between` holds the products among the corners, and `towards` the `(n, g)` products with them.
     """
-    from scipy.optimize import nnls
-
     scale = between.diagonal().max().clamp(min=1e-300)
     # One more dimension, in which every corner and every vector is long, makes the sum 1.
     among, with_them = ((own / scale + _LONG).numpy() for own in (between, towards))
-    lower = np.linalg.cholesky(among + _RIDGE * np.eye(len(among)))
-    targets = np.linalg.solve(lower, with_them.T).T
-    found = np.stack([nnls(lower.T, target, maxiter=100 * len(lower))[0] for target in targets])
-    shares = torch.from_numpy(found)
+    shares = torch.from_numpy(_least_squares(among, with_them)[0])
     return shares, lengths.square() + ((shares @ between - 2 * towards) * shares).sum(dim=1)
+
+
+def _least_squares(between: np.ndarray, towards: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each vector's nearest non-negative mixture, from products alone, and the factor L."""
+    from scipy.optimize import nnls
+
+    # With between = L·Lᵀ, the columns of Lᵀ are the references in g dimensions.
+    lower = np.linalg.cholesky(between + _RIDGE * np.eye(len(between)))
+    targets = np.linalg.solve(lower, towards.T).T
+    mixtures = [nnls(lower.T, target, maxiter=100 * len(lower))[0] for target in targets]
+    return np.stack(mixtures), lower
 
 
 def _bound(lengths: Tensor, known: Tensor) -> Tensor:
