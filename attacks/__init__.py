@@ -3,6 +3,7 @@
 from attacks import (
     agnostic,
     backdoors,
+    camouflaged,
     crude,
     drifts,
     fang,
@@ -47,6 +48,7 @@ ATTACKS: dict[str, type[Attack]] = {
     "unreliable-2": faults.Noisy,
     "unreliable-3": faults.Halved,
     "optimised": optimised.Optimised,
+    "camouflaged": camouflaged.Camouflaged,
     "outside-mask": informed.OutsideMask,
     "hidden-payload": informed.HiddenPayload,
     "hidden-flip": informed.HiddenFlip,

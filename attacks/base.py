@@ -2,12 +2,23 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NoReturn, Protocol
+from typing import ClassVar, NamedTuple, NoReturn, Protocol
 
 import torch
 from torch import Tensor
 
 _AGREED_SEED = 1_000_003
+
+
+class Trial(NamedTuple):
+    """What a copy of the rule did with the colluders' updates."""
+
+    loss: float
+    """On their data, after its step."""
+    memory: Mapping[str, Tensor]
+    """The copy's new one."""
+    refused: float
+    """The share of those updates that got no weight."""
 
 
 class Insider(Protocol):
@@ -22,13 +33,14 @@ class Insider(Protocol):
     def class_update(self, label: int) -> Tensor:
         """Training on one class of their data."""
 
-    def rehearse(
-        self, crafted: Tensor, memory: Mapping[str, Tensor]
-    ) -> tuple[float, Mapping[str, Tensor]]:
-        """Run a copy of the rule with that memory, as if they sent the `(m, d)` updates.
+    def references(self) -> Tensor:
+        """Training on each class of their data, or on up to twenty groups, as `(g, d)` rows."""
 
-        Returns the loss on their data after its step, and the copy's new memory.
-        """
+    def slope(self, step: Tensor) -> Tensor:
+        """The gradient of the loss on their data, after the model has taken this `(d,)` step."""
+
+    def rehearse(self, crafted: Tensor, memory: Mapping[str, Tensor]) -> Trial:
+        """Run a copy of the rule with that memory, as if they sent the `(m, d)` updates."""
 
 
 def _unavailable(*_: object) -> NoReturn:

@@ -44,7 +44,7 @@ class Optimised(Attack):
             cover, payload, ratio, boost = choice
             crafted = beside(covers[cover], payloads[payload], _RATIOS[ratio])
             crafted = unit(crafted) * covers[cover].norm(dim=1, keepdim=True) * _BOOSTS[boost]
-            loss, memory = insider.rehearse(crafted, self._memory)
+            loss, memory, _ = insider.rehearse(crafted, self._memory)
             if best is None or loss > best[0]:
                 best = loss, choice, memory, crafted
         assert best is not None

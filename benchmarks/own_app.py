@@ -31,10 +31,11 @@ from floa_app.settings.reading import read_file
 from floa_app.simulation.local_engine import InProcess
 from floa_app.training.state import MemoryStore
 from strategies.audit.auditor import Auditor
+from strategies.audit.backend import Tensors
 from strategies.audit.callbacks import CallbackRoot
 from strategies.audit.module_backend import ModuleBackend, RootRecipe
 from strategies.audit.protocol import Clear
-from strategies.audit.root import Root, RootTraining, Tensors
+from strategies.audit.root import Root, RootTraining
 from strategies.protocol.packets import Packet, Reply
 
 FORMS = ("floa run", "model and data", "callbacks")

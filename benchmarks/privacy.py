@@ -35,7 +35,7 @@ from strategies.protocol.global_model import GlobalModel
 from strategies.protocol.packets import Packet, Reply
 from strategies.round import Server, play_round
 from strategies.rules import build
-from strategies.rules.base import References
+from strategies.rules.root_data import References
 
 YARDSTICK = Path(__file__).parent / "sweeps/yardstick.toml"
 CLASSES = 10

@@ -70,6 +70,8 @@ def combine(
         raise CannotAggregateError(f"the rule's step has the wrong shape, {tuple(step.shape)}")
     if not verdict.scores.any() and not (needs.returns_step and step.any()):
         raise CannotAggregateError("no update was trusted")
+    if needs.root and server.quorum > 1 == verdict.scores.count_nonzero():
+        raise CannotAggregateError(f"only one update was trusted, with a quorum of {server.quorum}")
     shares = verdict.weights.cpu() * torch.tensor(answer.buffers_pass)
     buffers = answer.buffers or combine_buffers(model.buffers, updates.buffers, shares)
     if server.judge.observe or not (server.judge.has_auditor or needs.knows_attackers):
@@ -87,7 +89,8 @@ class Server:
         judge: Gets the verdicts.
         fraction_train: The share of the devices that train in a round.
         fewest_selected: It selects at least so many.
-        quorum: A round with fewer admitted updates leaves the model as it is.
+        quorum: A round with fewer admitted updates leaves the model as it is. Above 1, so does a
+            round in which the auditor trusts only one.
         learning_rate: The factor on the step.
         steps: Transforms of the rule's step, in their order.
     """

@@ -10,9 +10,9 @@ import torch
 from helpers import QuadraticRoot, assert_close
 
 from strategies.rules import Context, Layout, build
-from strategies.rules.base import Rehearsal, RootExamples
 from strategies.rules.cone.signs import COLUMN, SIGNS, limits, measure
 from strategies.rules.cone.view import View
+from strategies.rules.root_data import Rehearsal, RootExamples
 from strategies.rules.sizes import Sizes
 
 LAYOUT = Layout(("hidden", "out.weight", "out.bias"), ((2, 4), (3, 2), (3,)))

@@ -87,7 +87,12 @@ def assemble_on(settings: Settings, problem: Problem, split: Split | None = None
     )
     owners = data.sites.of_train if data.sites else None
     split = plan.split(
-        data.train.targets, settings.run.seed, owners, data.root_examples, data.row_groups
+        data.train.targets,
+        settings.run.seed,
+        owners,
+        data.root_examples,
+        data.row_groups,
+        data.train,
     )
     experiment = experiment_for(settings, problem, split, threats)
     _check(settings, experiment)

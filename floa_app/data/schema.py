@@ -111,6 +111,16 @@ def shown_classes(schema: Schema) -> list[str]:
     return list(label.get("spellings") or schema["classes"])
 
 
+def column_widths(preprocessing: Schema) -> dict[str, int]:
+    """A table's input columns in the user's own spelling, each with its number of inputs."""
+    if preprocessing.get("kind") != "table":
+        return {}
+    from floa_app.data.tables.columns import Column  # pandas is slow to import
+
+    columns = [Column(**own) for own in preprocessing["features"]]
+    return {own.title or own.name: own.width for own in columns if not own.text}
+
+
 def base_rates(preprocessing: Schema) -> list[float]:
     """Each class's share of the training rows, if the preprocessing has them."""
     return list(preprocessing.get("targets", [{}])[0].get("shares", []))

@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from torch import Tensor
 
+from floa_app.data.borrowing import borrowed
+from floa_app.data.examples import Examples
 from floa_app.data.holdout import needed_back
 from floa_app.data.sites import rows_by_site
 from floa_app.support.errors import InputError
@@ -42,10 +44,12 @@ class SplitPlan:
         owners: np.ndarray | None = None,
         own_root: int = 0,
         row_groups: np.ndarray | None = None,
+        examples: Examples | None = None,
     ) -> Split:
         """`owners` has each row's site, if it has one. The last `own_root` rows are the root.
 
         Rows with one number in `row_groups` stay together, but each remains its own site's.
+        With the `examples`, rows are checked against the other sites before they are borrowed.
         """
         labels = groups_of(targets)
         rng = np.random.default_rng(derive_seed(seed, "split"))
@@ -55,7 +59,8 @@ class SplitPlan:
             groups = np.unique(row_groups, return_inverse=True)[1]
             split = self._of_groups(labels, rng, owners, groups)
         if self.root == "borrowed" and not own_root:
-            return replace(split, root=_borrowed(split.devices, labels, self.root_size, rng))
+            root = borrowed(split.devices, labels, examples, self.root_size, rng)
+            return replace(split, root=root)
         return split
 
     def _of_groups(
@@ -216,27 +221,10 @@ def _shards(
 
 def _evenly(classes: list[Rows], size: int) -> Rows:
     """`size` rows, taken from each class in turn."""
-    turns = np.concatenate([np.arange(len(members)) for members in classes])
-    if not len(classes) <= size <= len(turns):
-        raise InputError(f"this root set needs a root-size from {len(classes)} to {len(turns)}")
-    return np.concatenate(classes)[np.argsort(turns, kind="stable")[:size]]
-
-
-def _borrowed(devices: list[Rows], labels: np.ndarray, size: int, rng: Generator) -> Rows:
-    """Up to `size` rows: from each class in turn, and within a class from each device in turn."""
-    rows = np.concatenate([rng.permutation(own) for own in devices])
-    owners = np.repeat(rng.permutation(len(devices)), [len(own) for own in devices])
-    classes = np.unique(labels[rows], return_inverse=True)[1]
-    order = np.lexsort((owners, _turns(classes * len(devices) + owners)))
-    return np.sort(rows[order[np.argsort(_turns(classes[order]), kind="stable")[:size]]])
-
-
-def _turns(kinds: np.ndarray) -> np.ndarray:
-    """For each item, how many of its kind come before it."""
-    order = np.argsort(kinds, kind="stable")
-    turns = np.empty_like(order)
-    turns[order] = np.arange(len(kinds)) - np.searchsorted(kinds[order], kinds[order])
-    return turns
+    ranks = np.concatenate([np.arange(len(members)) for members in classes])
+    if not len(classes) <= size <= len(ranks):
+        raise InputError(f"this root set needs a root-size from {len(classes)} to {len(ranks)}")
+    return np.concatenate(classes)[np.argsort(ranks, kind="stable")[:size]]
 
 
 def _two_classes(rows: Rows, labels: np.ndarray, size: int, rng: Generator) -> Rows:
@@ -248,7 +236,6 @@ _ROOTS: dict[str, Callable[[Rows, np.ndarray, int, Generator], Rows]] = {
     "iid": lambda rows, labels, size, rng: rows[:size],
     "all-class": lambda rows, labels, size, rng: _evenly(_by_class(rows, labels), size),
     "two-class": _two_classes,
-    "borrowed": lambda rows, labels, size, rng: rows[
-        :0
-    ],  # it is drawn once the devices have theirs
+    # It is drawn once the devices have theirs.
+    "borrowed": lambda rows, labels, size, rng: rows[:0],
 }

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from floa_app.data.examples import Data
+from floa_app.data.schema import column_widths, shown_classes
 from floa_app.data.split import Split
 from floa_app.parties.attackers import Attackers, Threats
 from floa_app.parties.device import Devices
@@ -29,6 +30,7 @@ from strategies.protocol.packets import Packet
 from strategies.protocol.spool import Spool
 from strategies.round import Server
 from strategies.rules import Rule
+from strategies.rules.root_data import Names
 from strategies.sampling import round_size
 from strategies.seeding import derive_seed
 from strategies.server_optimizers import Unchanged
@@ -111,6 +113,12 @@ class Experiment:
             return dict(enumerate(self.data.sites.devices))
         return {k: f"device-{k}" for k in range(len(self.split.devices))}
 
+    @cached_property
+    def words(self) -> Names:
+        """The user's names of the classes and of a table's columns."""
+        known = {"classes": self.data.classes, "preprocessing": self.data.preprocessing}
+        return Names(shown_classes(known), column_widths(self.data.preprocessing))
+
     def rows(self) -> dict[int, int]:
         """What a simulated server is told of each device's number of rows, by its id."""
         return self.told({k: max(1, len(own)) for k, own in enumerate(self.split.devices)})
@@ -169,7 +177,7 @@ class Experiment:
     ) -> Packet:
         """The answer of the auditor with that number, which gets no device's rows, nor threats."""
         name = f"auditor-{number}" if number else "auditor"
-        backend = LearnerBackend(self.learner, self.roots[number], self.data.classes, store, name)
+        backend = LearnerBackend(self.learner, self.roots[number], self.words, store, name)
         rule, root = self.make_rule(), partial(Root, backend=backend)
         auditor = Auditor(rule, root, store, self.seed, name, self.device, spool)
         return self.protocol.answer(auditor, request)

@@ -1,6 +1,6 @@
 """An experiment's root data, on which the auditor trains with the devices' own learner."""
 
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -12,11 +12,12 @@ from floa_app.training.network import seeded
 from floa_app.training.recipe import example_losses
 from floa_app.training.state import MemoryStore, StateStore
 from floa_app.training.survival import cox_loss
+from strategies.audit.backend import Backend, Lesson, Tensors
 from strategies.audit.grouping import groups_of
-from strategies.audit.root import Backend, Lesson, Tensors
 from strategies.private.keystream import repeatable_seed
 from strategies.protocol.global_model import GlobalModel
 from strategies.protocol.packets import prefixed
+from strategies.rules.root_data import Names
 
 _MANY_BATCHES = 16  # a device with more examples has hardly less noise
 
@@ -25,10 +26,10 @@ class LearnerBackend(Backend):
     """The `rows` of a learner's examples as root data. Its trainer's state is `name` in `store`."""
 
     def __init__(
-        self, learner: Learner, rows: np.ndarray, classes: Sized, store: StateStore, name: str
+        self, learner: Learner, rows: np.ndarray, names: Names, store: StateStore, name: str
     ) -> None:
         self._learner, self._rows, self._store, self._name = learner, rows, store, name
-        self.network, self.num_classes = learner.network, len(classes)
+        self.network, self.names, self.num_classes = learner.network, names, len(names.classes)
         self.targets = learner.examples.targets[rows]
         self.labels, self.loss = groups_of(self.targets), learner.recipe.mean_loss
         self.example_losses = example_losses if learner.recipe.loss is None else None
@@ -39,11 +40,15 @@ class LearnerBackend(Backend):
     def _is_survival(self) -> bool:
         return self._learner.recipe.loss is cox_loss
 
-    def opposite(self) -> Callable[[Tensor], Tensor] | None:
+    @property
+    def is_regression(self) -> bool:
         """Only a loss of ours tells what the targets mean."""
+        return super().is_regression and self.example_losses is not None
+
+    def opposite(self) -> Callable[[Tensor], Tensor] | None:
         if self._is_survival:
             return lambda targets: targets * targets.new_tensor([-1, 1])
-        return super().opposite() if self.num_classes or self.example_losses else None
+        return super().opposite()
 
     def inputs(self, rows: np.ndarray, seed: int) -> Tensor:
         device = self._learner.network.initial.weights.device

@@ -12,6 +12,8 @@ from floa_app.support.files import replacing
 from floa_app.support.spreadsheets import csv_text, inert
 from strategies.findings import UNSEEN
 
+NO_EVIDENCE = "this strategy gathers no evidence about devices"
+
 _COLUMNS = ("device", "name", "rounds", "refused", "weight", "finding", "why")
 
 
@@ -34,7 +36,7 @@ class _Tally:
         elif not self.judged and line["score"] is None:
             self.why = f"none of its updates could be judged, last because: {line['reason']}"
         elif not self.judged:
-            self.why = "this strategy gathers no evidence about devices"
+            self.why = NO_EVIDENCE
         self.judged |= line["score"] is not None
 
 
@@ -56,6 +58,11 @@ def device_rows(
         }
         for device, tally in sorted(tallies.items())
     ]
+
+
+def has_findings(rows: Sequence[Line]) -> bool:
+    """Whether the strategy gathers evidence, as far as these rows show."""
+    return all(row["why"] != NO_EVIDENCE for row in rows)
 
 
 def write_devices(path: Path, rows: Sequence[Line]) -> None:

@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from floa_app.parties.experiment import Experiment
+from floa_app.runs.devices import NO_EVIDENCE, has_findings
 from floa_app.runs.folder import Line, RunFolder
 from floa_app.runs.notebook import LiveLine, bar, in_notebook
 from floa_app.runs.summary import ROOT, evaluation_in
@@ -101,6 +102,9 @@ class LogDisplay(Display):
             plot_run(lines, folder.path / "progress.png")
 
     def list_devices(self, rows: Sequence[Line]) -> None:
+        if not has_findings(rows):
+            self._list_unjudged(rows)
+            return
         found = {kind: [row for row in rows if row["finding"] == kind] for kind in FINDINGS}
         shown = [row for kind in reversed(FINDINGS) for row in found[kind]][:_MOST_DEVICES]
         counts = ", ".join(f"{len(own)} {kind}" for kind, own in found.items())
@@ -112,6 +116,14 @@ class LogDisplay(Display):
                 f"  {row['device']:6}  {one_line(row['name']):{width}}  {row['rounds']:6}  "
                 f"{row['weight']:6.1%}  {row['finding']:7}  {row['why']}"
             )
+
+    def _list_unjudged(self, rows: Sequence[Line]) -> None:
+        """Only the devices that had trouble, for a strategy that names no suspects."""
+        where = " Their weights are in devices.csv." if self._keeps_folder else ""
+        self.say(f"{len(rows)} devices; this strategy names no suspects.{where}")
+        failed = [row for row in rows if row["rounds"] and row["why"] != NO_EVIDENCE]
+        for row in failed[:_MOST_DEVICES]:
+            self.say(f"  {one_line(row['name'])}: {row['why']}")
 
     def end(self, summary: Line, folder: RunFolder) -> None:
         skipped = f" ({summary['skipped-rounds']} skipped)" if summary["skipped-rounds"] else ""

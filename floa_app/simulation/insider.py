@@ -3,20 +3,26 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from statistics import fmean
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from attacks.base import Trial
 from floa_app.parties.experiment import Experiment
 from floa_app.parties.root_backend import LearnerBackend
 from floa_app.training.state import StateStore
 from strategies.audit.root import Root
 from strategies.protocol.global_model import GlobalModel
 from strategies.rules import CannotAggregateError, Context
+from strategies.rules.base import decide
+from strategies.rules.cone.projection import as_masked
+from strategies.rules.sizes import Sizes
+from strategies.rules.updates import Matrix
 from strategies.seeding import derive_seed, generator
 
-_FEWEST_EXAMPLES = 100
+_FEWEST_EXAMPLES, _GROUPS = 100, 20
 
 
 @dataclass
@@ -38,8 +44,7 @@ class SimulatedInsider:
         rows = rng.permutation(np.concatenate(split.devices))[
             : max(len(split.root), _FEWEST_EXAMPLES)
         ]
-        classes = experiment.data.classes
-        backend = LearnerBackend(experiment.learner, rows, classes, self.store, "insider")
+        backend = LearnerBackend(experiment.learner, rows, experiment.words, self.store, "insider")
         return Root(self.model, self.round, {}, experiment.seed, "insider", backend)
 
     def update(self) -> Tensor:
@@ -55,19 +60,32 @@ class SimulatedInsider:
         nearest = labels[np.abs(labels - label).argmin()]
         return self._root.train_on([(np.flatnonzero(labels == nearest), None)])["updates"][0]
 
-    def rehearse(
-        self, crafted: Tensor, memory: Mapping[str, Tensor]
-    ) -> tuple[float, Mapping[str, Tensor]]:
+    def references(self) -> Tensor:
+        return self._root.references(_GROUPS).updates
+
+    def slope(self, step: Tensor) -> Tensor:
+        with torch.enable_grad():
+            weights = (self.model.weights + step).detach().requires_grad_()
+            return torch.autograd.grad(self._root.loss(weights), weights)[0]
+
+    def rehearse(self, crafted: Tensor, memory: Mapping[str, Tensor]) -> Trial:
         experiment, model = self.experiment, self.model
         updates = {**self.updates, **dict(zip(self.members, crafted, strict=True))}
-        rule = experiment.make_rule()
+        rule, rows = experiment.make_rule(), torch.stack(list(updates.values()))
         rule.load_state_dict(memory)
         draws = generator(experiment.seed, "insider", self.round)
-        context = Context(list(updates), self.round, model.weights, model.layout, draws, self._root)
+        sizes = Sizes.of_round(experiment.rows(), [*updates]) if experiment.server.by_rows else None
+        context = Context(
+            list(updates), self.round, model.weights, model.layout, draws, self._root, sizes
+        )
+        is_private = experiment.protocol.always_audited
+        seen = as_masked(rows, rule.directions(context)) if is_private else Matrix(rows)
         try:
-            step = rule(torch.stack(list(updates.values())), context).step
+            verdict, step = decide(rule, seen, context)
+            step, scores = verdict.combine(rows) if step is None else step, verdict.scores.tolist()
         except CannotAggregateError:
-            step = torch.zeros_like(model.weights)
+            step, scores = torch.zeros_like(model.weights), [0] * len(rows)
         with torch.no_grad():
             loss = self._root.loss(model.weights + experiment.server.learning_rate * step)
-        return float(loss), rule.state_dict()
+        refused = [not own for k, own in zip(updates, scores, strict=True) if k in self.members]
+        return Trial(float(loss), rule.state_dict(), fmean(refused))

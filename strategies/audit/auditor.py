@@ -7,8 +7,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from strategies.audit.backend import Tensors
 from strategies.audit.messages import AuditRequest
-from strategies.audit.root import RootTraining, Tensors
+from strategies.audit.root import RootTraining
 from strategies.protocol.global_model import GlobalModel
 from strategies.protocol.packets import Packet, RefusedError
 from strategies.protocol.spool import Spool

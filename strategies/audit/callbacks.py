@@ -11,9 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from strategies.audit.backend import Tensors
 from strategies.audit.divergence import require_finite
 from strategies.audit.grouping import class_groups
-from strategies.audit.root import RootTraining, Tensors
+from strategies.audit.root import RootTraining
 from strategies.protocol.packets import RefusedError, prefixed
 from strategies.rules import References
 from strategies.rules.numerics.modes import without_cudnn

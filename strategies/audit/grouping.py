@@ -6,6 +6,7 @@ from torch import Tensor
 _REGRESSION_GROUPS = 10
 _SIZES = (2, 6, 16, 40)
 _CONCENTRATIONS = (0.1, 10.0)
+_POPULATIONS = 1 / 3
 _HELD_OUT = 0.25
 
 
@@ -44,12 +45,36 @@ def held_out(labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return spare[: int(_HELD_OUT * len(labels))]
 
 
-def pretend_devices(labels: np.ndarray, count: int, rng: np.random.Generator) -> list[np.ndarray]:
-    """Each device's positions in `labels`: few or many, of one class or of all, as real ones."""
-    classes = np.unique(labels, return_inverse=True)[1]
+def evenly_by_class(labels: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray:
+    """The sorted positions of up to `size` examples, drawn from each class in turn."""
+    order = rng.permutation(len(labels))
+    return np.sort(order[np.argsort(turns(labels[order]), kind="stable")[:size]])
+
+
+def turns(kinds: np.ndarray) -> np.ndarray:
+    """For each item, how many of its kind come before it."""
+    order = np.argsort(kinds, kind="stable")
+    found = np.empty_like(order)
+    found[order] = np.arange(len(kinds)) - np.searchsorted(kinds[order], kinds[order])
+    return found
+
+
+def pretend_devices(
+    labels: np.ndarray, inputs: Tensor, count: int, rng: np.random.Generator
+) -> list[np.ndarray]:
+    """Each device's positions in `labels`. They vary as real ones do.
+
+    A device has few examples or many. It has one class, or all, or a population of its own: the
+    examples whose `inputs` are nearest to some example's.
+    """
+    classes, points = np.unique(labels, return_inverse=True)[1], inputs.reshape(len(inputs), -1)
     devices = []
     for size in np.resize(_SIZES, count):
-        mixture = rng.dirichlet(np.full(classes.max() + 1, rng.choice(_CONCENTRATIONS)))
-        chances = mixture[classes] / mixture[classes].sum()
-        devices.append(np.unique(rng.choice(len(labels), size, p=chances)))
+        if rng.random() < _POPULATIONS:
+            distances = (points.float() - points[rng.integers(len(points))]).norm(dim=1)
+            devices.append(np.sort(distances.argsort(stable=True)[:size].cpu().numpy()))
+        else:
+            mixture = rng.dirichlet(np.full(classes.max() + 1, rng.choice(_CONCENTRATIONS)))
+            chances = mixture[classes] / mixture[classes].sum()
+            devices.append(np.unique(rng.choice(len(labels), size, p=chances)))
     return devices

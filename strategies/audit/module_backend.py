@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from strategies.audit.backend import Backend, Lesson, Loss, Tensors
 from strategies.audit.grouping import groups_of
-from strategies.audit.root import Backend, Lesson, Loss, Tensors
 from strategies.audit.subject import run_module
 from strategies.protocol.global_model import GlobalModel
 from strategies.protocol.packets import prefixed

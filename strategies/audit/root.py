@@ -1,85 +1,30 @@
 """The root data as a rule sees it, in `floa run` and in any Flower app alike."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from strategies.audit.backend import Backend, Lesson, Relabel, Tensors
+from strategies.audit.balanced import BalancedSample
 from strategies.audit.batching import InBatches
 from strategies.audit.divergence import require_finite
-from strategies.audit.grouping import class_groups, held_out, pretend_devices
-from strategies.audit.subject import Runner, Subject
+from strategies.audit.grouping import class_groups, evenly_by_class, held_out, pretend_devices
+from strategies.audit.subject import Subject
 from strategies.protocol.global_model import GlobalModel
 from strategies.protocol.packets import prefixed, under
-from strategies.rules.base import References, Rehearsal, RootData, RootExamples
+from strategies.rules.root_data import References, Rehearsal, RootData, RootExamples
 from strategies.seeding import derive_seed
 
 _LARGEST_LOSS_SAMPLE = 1024
-_SPANNING_EXAMPLES = 96
+_BALANCED_SAMPLE = 320
+_OFFSET = 1.0
 
-Tensors = dict[str, Tensor]
-Loss = Callable[[Tensor, Tensor], Tensor]
-Relabel = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 Parts = list[tuple[np.ndarray, Relabel | None]]
-
-
-class Lesson(NamedTuple):
-    """One training from the global model: on which root examples, and how each batch changes."""
-
-    rows: np.ndarray
-    seed: int
-    relabel: Relabel | None = None
-
-
-class Backend(ABC):
-    """What holds the root examples, trains on them and runs the model. Rows count from 0.
-
-    Attributes:
-        network: What runs the model.
-        targets: The examples' targets.
-        labels: Each example's class; in a regression, the quantile of its target.
-        num_classes: Of the task, whether the examples have them or not. 0 for a regression.
-        loss: The mean loss of a batch, from its outputs and targets.
-        example_losses: Each example's loss, if that is known. It only saves time.
-    """
-
-    network: Runner
-    targets: Tensor
-    labels: np.ndarray
-    num_classes: int
-    loss: Loss
-    example_losses: Loss | None = None
-
-    @abstractmethod
-    def inputs(self, rows: np.ndarray, seed: int) -> Tensor:
-        """These examples' inputs. `seed` is for any random transform."""
-
-    @abstractmethod
-    def train(
-        self, model: GlobalModel, round_: int, lessons: Sequence[Lesson], remembers: bool = False
-    ) -> Tensors:
-        """The `updates`, a row for each lesson, and the first lesson's buffers under `buffer/`.
-
-        A trainer that carries state from round to round adds `keeps-state`. It uses and keeps
-        that state only if it `remembers`.
-        """
-
-    def opposite(self) -> Callable[[Tensor], Tensor] | None:
-        """What turns a batch's targets into their opposite, where there is only one."""
-        if self.num_classes == 2:
-            return lambda targets: 1 - targets
-        if self.num_classes or not self.targets.is_floating_point():
-            return None
-        return lambda targets: 2 * self.targets.mean(dim=0).to(targets) - targets
-
-    def train_noisily(self, model: GlobalModel, round_: int, seed: int) -> Tensors:
-        """If devices add noise, the `lengths` of honest updates with the least and the most."""
-        return {}
 
 
 @dataclass
@@ -140,15 +85,11 @@ class Root(RootTraining, RootExamples):
         return Subject(backend.network, self.model, inputs, targets, backend.num_classes)
 
     def loss(self, weights: Tensor, balanced: bool = False) -> Tensor:
-        backend, subject = self.backend, self._differentiable_at(weights)
-        outputs, targets = subject.network.predict(subject.model, subject.inputs), subject.targets
-        if not balanced or not backend.num_classes:
-            return backend.loss(outputs, targets)
-        labels, shares = self._balance
-        if backend.example_losses:
-            return backend.example_losses(outputs, targets) @ shares
-        classes = labels.unique()[:, None] == labels
-        return torch.stack([backend.loss(outputs[own], targets[own]) for own in classes]).mean()
+        if balanced:
+            return self._balanced.loss(weights)
+        subject = self.subject
+        outputs = self._in_batches.predict(subject.at(weights).model, subject.inputs)
+        return self.backend.loss(outputs, subject.targets)
 
     def references(self, most: int) -> References:
         parts, examples = self._reference_parts(most, np.arange(len(self.backend.labels)))
@@ -187,20 +128,14 @@ class Root(RootTraining, RootExamples):
         order = self._rng("loss").permutation(len(self.backend.labels))
         return np.sort(order[:_LARGEST_LOSS_SAMPLE])
 
-    def _differentiable_at(self, weights: Tensor) -> Subject:
-        """The subject at these weights, which takes its examples in batches if they are large."""
-        return replace(self.subject.at(weights), network=self._in_batches)
-
     @cached_property
     def _in_batches(self) -> InBatches:
         return InBatches(self.backend.network, self.model, self.subject.inputs)
 
     @cached_property
-    def _balance(self) -> tuple[Tensor, Tensor]:
-        """The sample's classes, and each example's share of a class-balanced mean."""
-        labels = self.backend.labels[self._sample]
-        shares = torch.from_numpy(1 / np.bincount(labels)[labels]).to(self.model.weights)
-        return torch.from_numpy(labels).to(shares.device), shares / shares.sum()
+    def _balanced(self) -> BalancedSample:
+        rows = evenly_by_class(self.backend.labels, _BALANCED_SAMPLE, self._rng("loss"))
+        return BalancedSample(self.backend, self.model, rows, self._seed("loss"))
 
     def _reference_parts(self, most: int, used: np.ndarray) -> tuple[Parts, Tensor]:
         """The references' rows among those `used`, and how many the whole root has for each."""
@@ -214,24 +149,42 @@ class Root(RootTraining, RootExamples):
         return parts, torch.tensor(examples + [0] * len(stand_ins))
 
     def _rehearse(self, most: int, count: int) -> Rehearsal | None:
-        labels, rng = self.backend.labels, self._rng("pretend")
-        if not len(held := held_out(labels, rng)):
+        backend, rng = self.backend, self._rng("pretend")
+        if not len(held := held_out(backend.labels, rng)):
             return None
-        used = np.setdiff1d(np.arange(len(labels)), held)
+        used = np.setdiff1d(np.arange(len(backend.labels)), held)
         parts, examples = self._reference_parts(most, used)
-        parts += [(held[own], None) for own in pretend_devices(labels[held], count, rng)]
+        parts += self._pretended_parts(held, count, rng)
         parts += (wrong := self._mislabelled_parts(used))
         found = self._once(f"rehearsal-{most}-{count}", partial(self.train_on, parts))
         updates, mislabelled = found["updates"].split([len(examples) + count, len(wrong)])
         references, pretenders = require_finite(updates).split([len(examples), count])
+        sample = self._balanced
         return Rehearsal(
             References(references, examples),
             pretenders,
+            sample.is_ruined_by,
+            has_classes=bool(backend.num_classes),
             keeps_state="keeps-state" in found,
-            layer=self._largest_layer(rng.permutation(used)[:_SPANNING_EXAMPLES]),
-            accuracy_after=self._accuracy_after if self.backend.num_classes else None,
+            layer=sample.largest_layer(
+                rng.permutation(np.flatnonzero(~np.isin(sample.rows, held)))
+            ),
             mislabelled=mislabelled if wrong and mislabelled.isfinite().all() else None,
+            class_means=sample.class_means(),
+            names=backend.names,
+            table=sample.table(),
         )
+
+    def _pretended_parts(self, held: np.ndarray, count: int, rng: np.random.Generator) -> Parts:
+        """In a regression each has an offset too, of about the size of the model's errors."""
+        backend = self.backend
+        inputs = backend.inputs(held, self._seed("loss"))
+        devices = [held[own] for own in pretend_devices(backend.labels[held], inputs, count, rng)]
+        if not backend.is_regression:
+            return [(rows, None) for rows in devices]
+        offsets = _OFFSET * self._balanced.usual_error * rng.standard_normal(count)
+        changes = [partial(_with_targets, change=partial(torch.add, other=own)) for own in offsets]
+        return list(zip(devices, changes, strict=True))
 
     def _mislabelled_parts(self, used: np.ndarray) -> Parts:
         """The lower and the upper half of the groups, each with the opposite of its targets."""
@@ -241,19 +194,6 @@ class Root(RootTraining, RootExamples):
             return []
         change = partial(_with_targets, change=opposite)
         return [(used[np.isin(labels, half)], change) for half in halves]
-
-    def _accuracy_after(self, update: Tensor) -> float:
-        labels, shares = self._balance
-        with torch.no_grad():
-            outputs = self.subject.at(self.model.weights + update).outputs(self.subject.inputs)
-        return float((outputs.argmax(dim=1) == labels).to(shares) @ shares)
-
-    def _largest_layer(self, rows: np.ndarray) -> tuple[str, Tensor] | None:
-        if not (dense := self.subject.dense_layers()):
-            return None
-        name = max(dense, key=lambda own: dense[own].weight.numel())
-        inputs = self.backend.inputs(rows, self._seed("loss"))
-        return next(iter(self.subject.layer_inputs(inputs, [name], len(rows)).items()), None)
 
 
 def _relabel(inputs: Tensor, targets: Tensor, classes: np.ndarray) -> tuple[Tensor, Tensor]:

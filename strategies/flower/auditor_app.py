@@ -11,10 +11,11 @@ from torch import nn
 
 from strategies import rules
 from strategies.audit.auditor import Auditor
+from strategies.audit.backend import Tensors
 from strategies.audit.callbacks import CallbackRoot, Train, TrainClasses
 from strategies.audit.module_backend import ModuleBackend, RootRecipe
 from strategies.audit.protocol import Clear
-from strategies.audit.root import Root, RootTraining, Tensors
+from strategies.audit.root import Root, RootTraining
 from strategies.flower import wire
 from strategies.flower.discretion import clear_to_leave, discreetly
 from strategies.flower.memory import InContext, InFolder

@@ -42,17 +42,10 @@ from strategies.rules import (
     steps,
     zeno,
 )
-from strategies.rules.base import (
-    CannotAggregateError,
-    Context,
-    Outcome,
-    References,
-    RootData,
-    Rule,
-    Verdict,
-)
+from strategies.rules.base import CannotAggregateError, Context, Outcome, Rule, Verdict
 from strategies.rules.composition import FollowingCount, chain, options_of
 from strategies.rules.layout import Layout
+from strategies.rules.root_data import References, RootData
 
 __all__ = [
     "CannotAggregateError",

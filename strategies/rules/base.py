@@ -1,9 +1,7 @@
 """What a rule takes and what it returns."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence, Sized
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -12,72 +10,9 @@ from strategies.findings import FINDINGS, Finding
 from strategies.rules.layout import Layout
 from strategies.rules.limits import Options, Whole
 from strategies.rules.numerics.arithmetic import median, ratio, weighted_sum
+from strategies.rules.root_data import RootData, RootExamples
 from strategies.rules.sizes import Sizes
 from strategies.rules.updates import CannotAggregateError, Matrix, Updates
-
-
-@dataclass(frozen=True)
-class References:
-    """What training from the global model on one class, or one group of classes, looks like."""
-
-    updates: Tensor
-    examples: Tensor
-    """How many root examples each has behind it. For a class that the root data lacks it is 0,
-    and the update comes from giving other examples that label."""
-
-    @property
-    def known(self) -> Tensor:
-        """Which of them come from real examples of their classes, and are no stand-ins."""
-        return self.examples > 0
-
-
-class RootData(Protocol):
-    """What the auditor can do with the data that only it holds."""
-
-    def update(self) -> Tensor:
-        """Train from the global model as a device would, and return the `(d,)` update."""
-
-    def loss(self, weights: Tensor, balanced: bool = False) -> Tensor:
-        """The differentiable mean loss at `(d,)` weights; if `balanced`, classes count equally."""
-
-    def references(self, most: int) -> References:
-        """An update for each class, or for about `most` groups of them."""
-
-
-@dataclass(frozen=True)
-class Rehearsal:
-    """What honest devices would send, as far as the root data can show it."""
-
-    references: References
-    updates: Tensor
-    """Of pretend devices of many sizes and mixtures, on examples that the references lack."""
-    keeps_state: bool = False
-    """Whether real devices carry something from round to round, as pretend ones do not."""
-    layer: tuple[str, Tensor] | None = None
-    """The largest dense layer's name, and its inputs for some of the references' examples."""
-    accuracy_after: Callable[[Tensor], float] | None = None
-    """Of the global model plus a `(d,)` update, on the root data. A regression has none."""
-    mislabelled: Tensor | None = None
-    """With two classes or a regression: two updates from training on the opposite targets."""
-
-
-class RootExamples(ABC):
-    """What the auditor can do besides when the examples and the model are at hand.
-
-    They are not where an app gives only its own functions.
-    """
-
-    @abstractmethod
-    def rehearse(self, most: int, count: int) -> Rehearsal | None:
-        """About `most` references and `count` pretend devices; None with too few examples."""
-
-    @abstractmethod
-    def outputs_on_noise(self, weights: Tensor, count: int) -> Tensor:
-        """The outputs at `(d,)` weights for `count` random inputs, the same all round."""
-
-    @abstractmethod
-    def noisy_lengths(self) -> tuple[float, float] | None:
-        """How long an honest update is with the least noise and with the most, if it has any."""
 
 
 def usual_length(lengths: Tensor, noisy: tuple[float, float]) -> Tensor:

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from strategies.rules.base import Context, RootExamples, Rule, Verdict
+from strategies.rules.base import Context, Rule, Verdict
 from strategies.rules.layout import Layout
 from strategies.rules.limits import Iterations, Share
 from strategies.rules.numerics.arithmetic import clipping_factors, median, norms, ratio
 from strategies.rules.numerics.geometry import pairwise_cosines
+from strategies.rules.root_data import RootExamples
 
 _NOISES = 3
 

@@ -3,38 +3,33 @@
 docs/cone.md explains each step, and what it owes to BOBA, SmartFL and ByGARS.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from strategies.rules.base import (
-    Context,
-    Decision,
-    Needs,
-    References,
-    Rehearsal,
-    RootExamples,
-    Verdict,
-    require,
-    usual_length,
-)
+from strategies.rules.base import Context, Decision, Needs, Verdict, require, usual_length
 from strategies.rules.cone import signs
 from strategies.rules.cone.balance import probes
 from strategies.rules.cone.bar import USUAL_BAR, over_the_bar
-from strategies.rules.cone.evidence import Evidence
+from strategies.rules.cone.clues import Clues
+from strategies.rules.cone.evidence import gather
+from strategies.rules.cone.harm import leanings
+from strategies.rules.cone.migration import migrated
 from strategies.rules.cone.projection import as_masked, projected_view
+from strategies.rules.cone.sketch import Sketch
 from strategies.rules.cone.view import View
 from strategies.rules.cone.weighing import doubts, fitted, limited, prior_of, typical
 from strategies.rules.limits import Count
 from strategies.rules.memory import Remembering
-from strategies.rules.numerics.arithmetic import clipping_factors, ratio
+from strategies.rules.numerics.arithmetic import clipping_factors
+from strategies.rules.root_data import References, Rehearsal, RootExamples
 from strategies.rules.updates import MOST_DIRECTIONS, Masked, Updates
 
 _FIRST_PRETENDERS, _PRETENDERS, _PRETENDERS_KEPT = 24, 4, 96
 _PROBES = 3
-_FAR_REVERSED = 0.4
+_MIRRORED = "rising", "harm"
 _NOISY_CLIP = 1.25  # times the usual length with noise
 
 
@@ -50,6 +45,7 @@ class ConeAudit(Remembering):
         mirror: Whether to look for reversed updates.
         history: Whether a device's earlier updates count.
         clip: Whether to clip each update to the references' median norm.
+        without: Signs to leave out, joined by +, to study what each adds.
     """
 
     bar: float | None = None
@@ -58,6 +54,7 @@ class ConeAudit(Remembering):
     mirror: bool = True
     history: bool = True
     clip: bool = True
+    without: str = ""
 
     needs_root = True
     declared = Needs(runs_privately=True, allows_for_noise=True, scores_are_final=True)
@@ -66,6 +63,8 @@ class ConeAudit(Remembering):
         super().__post_init__()
         require(0 <= (self.bar or 0) < 1, "bar must be at least 0 and below 1")
         require(0 <= self.fit_steps <= 1_000_000, "fit-steps must be from 0 to 1,000,000")
+        known = f"without takes {', '.join(signs.COLUMN)}, joined by +"
+        require(set(self._left_out) <= signs.COLUMN.keys(), known)
 
     def weigh(self, updates: Updates, context: Context) -> Decision:
         (references, rehearsal), noisy = self._train(context), context.noisy_lengths()
@@ -95,10 +94,13 @@ class ConeAudit(Remembering):
             found.append(probes(references.updates, context.layout, room, context.generator))
         return torch.cat(found)
 
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        super().load_state_dict(migrated(state))
+
     def _train(self, context: Context) -> tuple[References, Rehearsal | None]:
         root, rehearsal = context.require_root(), None
         if self.bar is None and isinstance(root, RootExamples):
-            count = _PRETENDERS if "pretenders" in self.memory else _FIRST_PRETENDERS
+            count = _PRETENDERS if "pretended" in self.memory else _FIRST_PRETENDERS
             rehearsal = root.rehearse(self.groups, count)
         return rehearsal.references if rehearsal else root.references(self.groups), rehearsal
 
@@ -111,9 +113,9 @@ class ConeAudit(Remembering):
         largest_scales: Tensor | None,
     ) -> Verdict:
         if not self.history:
-            self.load_state_dict({k: v for k, v in self.memory.items() if k == "pretenders"})
+            self.load_state_dict({k: v for k, v in self.memory.items() if k == "pretended"})
         if rehearsal:
-            admission = self._by_evidence(view, rehearsal, devices, context.sizes is not None)
+            admission = self._by_evidence(view, rehearsal, devices, context)
         else:
             admission = self._by_bar(view, self._remember(devices, view))
         scales = clipping_factors(view.lengths, view.bound if self.clip else torch.inf)
@@ -136,61 +138,48 @@ class ConeAudit(Remembering):
         return replace(admission, scores=scores.to(device), scales=scales.to(device))
 
     def _by_evidence(
-        self, view: View, rehearsal: Rehearsal, devices: Sequence[int], by_size: bool
+        self, view: View, rehearsal: Rehearsal, devices: Sequence[int], context: Context
     ) -> Verdict:
         """Refuse what is odd beside pretend devices. The scores say how typical the rest are."""
-        measured = signs.measure(view, rehearsal)
+        leaning = leanings(self.memory, devices, view, context.weights, self._sketch(view, context))
+        measured = signs.measure(view, rehearsal, leaning.harm)
         own, pretended = measured.split([len(devices), len(rehearsal.updates)])
-        honest = torch.cat([self.recall("pretenders", pretended[:0]), pretended])
-        honest = self.memory["pretenders"] = honest[-_PRETENDERS_KEPT:].clone()
-        limits = signs.limits(honest, view.coverage, self.mirror)
-        if rehearsal.accuracy_after is not None:
-            limits = signs.allowing_for_few(limits, view)
-        elif by_size:
-            limits = signs.allowing_for_offsets(limits)
-        odd = own > limits
-        if by_size and self.mirror and not rehearsal.keeps_state:
-            bar = _FAR_REVERSED + signs.ambiguity(honest)
-            is_reversed = self._leanings(devices, view) * view.coverage**2 < -bar
-            odd[:, signs.COLUMN["reversed"]] |= is_reversed
-        remainders = view.remainder[: len(devices)]
-        cases = self._gather(devices, signs.incriminating(odd, view, rehearsal), remainders)
+        honest = torch.cat([self.recall("pretended", pretended[:0]), pretended])
+        honest = self.memory["pretended"] = honest[-_PRETENDERS_KEPT:].clone()
+        rows = torch.tensor([context.sizes.rows[k] if context.sizes else 0 for k in devices])
+        odd = own > signs.limits(honest, view.coverage, rehearsal.has_classes, rows)
+        odd[:, [signs.COLUMN[name] for name in self._left_out]] = False
+        against = signs.incriminating(odd, view, rehearsal)
+        clues = Clues(self.memory, view, rehearsal, own[:, signs.COLUMN["swapped"]])
+        cases, findings = gather(self.memory, devices, against, clues, context.round)
         reasons = [
             next((f"it {s.words}" for s, shown in zip(signs.SIGNS, row, strict=True) if shown), "")
             or ("its earlier updates make it a suspect" if case.suspect else "")
             for case, row in zip(cases, odd.tolist(), strict=True)
         ]
-        records = self._remember(devices, view)
         # A good record excuses nothing.
-        far = remainders.max(torch.tensor([case.remainders / case.updates for case in cases]))
+        far = view.remainder[: len(devices)].max(
+            torch.tensor([case.remainders / case.updates for case in cases])
+        )
         scores = typical(
             far / honest[:, signs.COLUMN["remainder"]].median().clamp(min=1e-30),
-            records[:, 2] / records[:, 0].sqrt() if self.mirror else None,
-            self._by_bar(view, records).scores,
+            None
+            if "harm" in self._left_out
+            else leaning.overall.minimum(leaning.recent) * leaning.counts.sqrt(),
+            self._by_bar(view, self._remember(devices, view)).scores,
             view.coverage,
         )
         scores *= torch.tensor([not reason for reason in reasons])
-        findings = [case.finding(view.coverage) for case in cases]
         return Verdict(scores, torch.ones_like(scores), reasons, findings)
 
-    def _leanings(self, devices: Sequence[int], view: View) -> Tensor:
-        """Each device's mean lead so far, in which an update counts by its length to the fourth.
+    @property
+    def _left_out(self) -> list[str]:
+        return [*filter(None, self.without.split("+")), *(() if self.mirror else _MIRRORED)]
 
-        Near a minimum an update is short and points either way, reversed or not. The long ones of
-        the first rounds tell. With equal weights, `typical` acts on the leads instead.
-        """
-        counts = (view.lengths - 2 * view.blur).clamp(min=0).minimum(view.bound) ** 4
-        now = torch.stack([counts * view.lead, counts], dim=1)
-        for device, row in zip(devices, now, strict=False):
-            self.memory[f"leaning/{device}"] = self.recall(f"leaning/{device}", 0 * row) + row
-        return ratio(*torch.stack([self.memory[f"leaning/{device}"] for device in devices]).T)
-
-    def _gather(self, devices: Sequence[int], odd: Tensor, remainders: Tensor) -> list[Evidence]:
-        cases = []
-        for device, row, remainder in zip(devices, odd.tolist(), remainders.tolist(), strict=True):
-            cases.append(Evidence.of(self.memory.get(f"evidence/{device}")).after(row, remainder))
-            self.memory[f"evidence/{device}"] = cases[-1].stored()
-        return cases
+    def _sketch(self, view: View, context: Context) -> Sketch:
+        if "sketch-seed" not in self.memory:
+            self.memory["sketch-seed"] = torch.randint(2**62, (), generator=context.generator)
+        return Sketch(view.updates.shape[1], view.body, int(self.memory["sketch-seed"]))
 
     def _by_bar(self, view: View, records: Tensor) -> Verdict:
         everyone = torch.stack([t for key, t in self.memory.items() if key.startswith("record/")])

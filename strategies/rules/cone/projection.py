@@ -5,12 +5,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from strategies.rules.base import References
 from strategies.rules.cone.view import View
 from strategies.rules.layout import Layout
 from strategies.rules.numerics.arithmetic import ratio
 from strategies.rules.numerics.geometry import pairwise_cosines
 from strategies.rules.numerics.kernels import gram
+from strategies.rules.root_data import References
 from strategies.rules.updates import Masked
 
 _NEGLIGIBLE = 1e-6  # of the largest eigenvalue; references can be parallel

@@ -7,16 +7,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from strategies.rules.base import References, require
+from strategies.rules.base import require
 from strategies.rules.layout import Layout
 from strategies.rules.numerics.arithmetic import column_blocks, median, ratio
 from strategies.rules.numerics.geometry import close_products, pairwise_cosines
 from strategies.rules.numerics.kernels import gram
+from strategies.rules.root_data import References
 
 _ENOUGH_EXAMPLES = 5  # for a class to count as covered by the root data
 _SHARE_OF_STAND_INS = 0.4
 _COPY = 0.99  # the cosine above which two updates are one vote
 _RIDGE = 1e-6  # references can be parallel, or zero
+_SMOOTHING = 0.01
 _LONG = 1e3
 _MANY = 256  # from here on, all pairs would cost more than the rest of the audit
 
@@ -39,6 +41,8 @@ class View:
     """How long training on one class is."""
     nearest: Tensor
     """How long the reference is that points most nearly its way."""
+    products: Tensor
+    """The inner products of the references, and then of the updates, with the references."""
     blur: Tensor | float = 0.0
     """How much of its length may be the noise of differential privacy."""
     is_projected: bool = False
@@ -55,7 +59,7 @@ class View:
         bound = _bound(lengths[:g], references.known)
         nearest = lengths[cosines[g:, :g].argmax(dim=1)]
         own = lengths[g:], cosines[g:, g:], share, mirrored
-        return cls(references, rows[g:], layout, *own, bound, nearest)
+        return cls(references, rows[g:], layout, *own, bound, nearest, products[:, :g])
 
     @cached_property
     def coverage(self) -> float:
@@ -89,6 +93,48 @@ class View:
         """
         distance = self.lengths * (1 - self.share.square()).sqrt()
         return ratio((distance - self.blur).clamp(min=0), self.nearest.max(self.bound))
+
+    @property
+    def body(self) -> int:
+        """How many weights come before the output layer."""
+        return self.layout.layers[-1].start if self.layout else 0
+
+    @cached_property
+    def reaches(self) -> Tensor:
+        """For each update and part of the model, `share` and `mirrored`: `(n, parts, 2)`.
+
+        The parts are the whole model, and its body if it has one.
+        """
+        found, g = [torch.stack([self.share, self.mirrored], dim=1)], self.products.shape[1]
+        for products in self._products_by_part[1:]:
+            between, lengths = products[:g], products.diagonal().clamp(min=0).sqrt()
+            towards = ratio(products[g:], self.lengths[:, None] * lengths).clamp(-1, 1)
+            both = cone_shares(pairwise_cosines(between), torch.cat([towards, -towards]))
+            found.append(both.view(2, -1).T)
+        return torch.stack(found, dim=1)
+
+    @cached_property
+    def agreement(self) -> Tensor:
+        """For each part, how much the references have in common: their squared cosine with it.
+
+        With little in common, the cone and its mirror image are nearly the same.
+        """
+        found, g = [], self.products.shape[1]
+        for products in self._products_by_part:
+            cosines = pairwise_cosines(products[:g])
+            mixture = torch.linalg.solve(cosines + _SMOOTHING * torch.eye(g), cosines.new_ones(g))
+            with_each = cosines @ mixture
+            found.append(ratio(with_each.mean().square(), mixture @ with_each))
+        return torch.stack(found)
+
+    @cached_property
+    def _products_by_part(self) -> list[Tensor]:
+        if not self.body:
+            return [self.products]
+        heads = [own[:, self.body :].double() for own in (self.references.updates, self.updates)]
+        bodies = self.references.updates[:, : self.body]
+        towards = self.products[len(bodies) :] - (heads[1] @ heads[0].T).cpu()
+        return [self.products, torch.cat([gram(bodies).cpu(), towards])]
 
     def copies(self, kept: Tensor) -> Tensor:
         """For each of the `kept` rows, how many of them are nearly the same."""

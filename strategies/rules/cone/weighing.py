@@ -13,7 +13,8 @@ from strategies.rules.numerics.shares import within
 _FIT_RATE = 0.5
 _COVERAGE_POWER = 4
 _NEAR = 0.7  # of the pretend devices' median remainder
-_LEAD_SCALE = 0.03
+_LEAD_SCALE = 0.3
+_LARGEST = {1: 1, 2: 2 / 3}  # weight, by the number of updates
 _LEAST, _MOST = 0.125, 2  # times an even share
 
 
@@ -56,7 +57,7 @@ def limited(weights: Tensor, prior: Tensor, view: View, kept: Tensor, count: int
     So the fit cannot silence a device, or give it the whole step.
     """
     least = _LEAST * view.coverage**_COVERAGE_POWER / count / view.copies(kept).double()
-    most = (_MOST * prior.clamp(min=1 / len(kept))).clamp(max=0.5 if len(kept) >= 4 else 1)
+    most = (_MOST * prior.clamp(min=1 / len(kept))).clamp(max=_LARGEST.get(len(kept), 0.5))
     return within(weights, least, most)
 
 
