@@ -11,10 +11,8 @@ from strategies.audit.backend import Backend
 from strategies.audit.batching import InBatches
 from strategies.audit.subject import Subject
 from strategies.protocol.global_model import GlobalModel
-from strategies.rules.root_data import ClassMeans
 
 _SPANNING_EXAMPLES = 96
-_RUINED = 2  # the accuracy falls, or the loss rises, by this factor
 
 
 @dataclass(frozen=True)
@@ -37,22 +35,15 @@ class BalancedSample:
         classes = self._labels.unique()[:, None] == self._labels
         return torch.stack([backend.loss(outputs[own], targets[own]) for own in classes]).mean()
 
-    @torch.no_grad()
-    def is_ruined_by(self, update: Tensor) -> bool:
-        """Whether this update would halve the accuracy or, without classes, double the loss."""
-        weights = self.model.weights + update
-        if not self.backend.num_classes:
-            return not self.loss(weights) <= _RUINED * self.loss(self.model.weights)
-        after = self._subject.at(weights).outputs(self._subject.inputs)
-        return self._accuracy(after) < self._accuracy(self._outputs) / _RUINED
-
     @property
     def usual_error(self) -> float:
         """In a regression, the root of the mean squared error."""
         targets = self._subject.targets.reshape(len(self.rows), -1)
-        if self._outputs.shape != targets.shape:
+        with torch.no_grad():
+            outputs = self._subject.outputs(self._subject.inputs)
+        if outputs.shape != targets.shape:
             return 0.0
-        return float((self._outputs - targets).square().mean().sqrt().nan_to_num(0, 0, 0))
+        return float((outputs - targets).square().mean().sqrt().nan_to_num(0, 0, 0))
 
     def largest_layer(self, positions: np.ndarray) -> tuple[str, Tensor] | None:
         """The largest dense layer's name, and its inputs for the first of these examples."""
@@ -62,31 +53,22 @@ class BalancedSample:
         inputs = self._subject.inputs[positions[:_SPANNING_EXAMPLES]]
         return next(iter(self._subject.layer_inputs(inputs, [name], len(inputs)).items()), None)
 
-    def class_means(self) -> ClassMeans | None:
-        """None unless the last dense layer gives the logits of more than two classes."""
-        count = self.backend.num_classes
-        if count <= 2 or not (layer := self._subject.output_layer_inputs()):
+    def class_means(self) -> tuple[str, Tensor] | None:
+        """The name of the dense layer that gives the logits, and each class's mean inputs to it."""
+        count, dense = self.backend.num_classes, self._subject.dense_layers()
+        names = [name for name, layer in dense.items() if layer.out_features == count][-1:]
+        if count <= 2 or not names:
             return None
-        name, inputs, logits = layer
+        inputs = self._subject.layer_inputs(self._subject.inputs, names).get(names[0])
+        if inputs is None or len(inputs) != len(self.rows) or not inputs.isfinite().all():
+            return None
         members = torch.nn.functional.one_hot(self._labels, count).to(inputs)
-        means = members.T @ inputs / members.sum(dim=0).clamp(min=1)[:, None]
-        right = (logits.softmax(dim=1) * members).sum(dim=1) @ self._shares
-        if not (means.isfinite().all() and right.isfinite()):
-            return None
-        return ClassMeans(name, means, float(1 - right) / (1 - 1 / count))
+        return names[0], members.T @ inputs / members.sum(dim=0).clamp(min=1)[:, None]
 
     def table(self) -> Tensor | None:
         """The inputs, if they are those of the backend's named columns."""
         inputs, width = self._subject.inputs, sum(self.backend.names.columns.values())
         return inputs if inputs.shape[1:] == (width,) else None
-
-    def _accuracy(self, outputs: Tensor) -> float:
-        return float((outputs.argmax(dim=1) == self._labels).to(self._shares) @ self._shares)
-
-    @cached_property
-    def _outputs(self) -> Tensor:
-        with torch.no_grad():
-            return self._subject.outputs(self._subject.inputs)
 
     @cached_property
     def _subject(self) -> Subject:

@@ -163,14 +163,13 @@ class Root(RootTraining, RootExamples):
         return Rehearsal(
             References(references, examples),
             pretenders,
-            sample.is_ruined_by,
             has_classes=bool(backend.num_classes),
             keeps_state="keeps-state" in found,
             layer=sample.largest_layer(
                 rng.permutation(np.flatnonzero(~np.isin(sample.rows, held)))
             ),
             mislabelled=mislabelled if wrong and mislabelled.isfinite().all() else None,
-            class_means=sample.class_means(),
+            class_means=sample.class_means,
             names=backend.names,
             table=sample.table(),
         )

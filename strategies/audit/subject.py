@@ -78,31 +78,23 @@ class Subject:
         )
         return {name: layer for name, layer in named if name in self.model.layout.names}
 
-    def output_layer_inputs(self) -> tuple[str, Tensor, Tensor] | None:
-        """The last dense layer's name, inputs and outputs, if those are each example's logits."""
-        layers = self.dense_layers()
-        if not (names := [k for k, own in layers.items() if own.out_features == self.num_classes]):
-            return None
-        seen: list[tuple[Tensor, Tensor]] = []
-        hook = layers[names[-1]].register_forward_hook(lambda _, x, y: seen.append((x[0], y)))
-        with hook, torch.no_grad():
-            for piece in self.inputs.split(_EXAMPLES_AT_ONCE):
-                run_module(self.network.module, self.model, piece)
-        if not seen or any(own.ndim != 2 for own, _ in seen):
-            return None
-        inputs, outputs = (torch.cat(own).float() for own in zip(*seen, strict=True))
-        return (names[-1], inputs, outputs) if len(inputs) == len(self.inputs) else None
+    def layer_inputs(
+        self, inputs: Tensor, names: Collection[str], most: int | None = None
+    ) -> dict[str, Tensor]:
+        """For each named dense layer that the model calls, the rows that it gets, in their order.
 
-    def layer_inputs(self, inputs: Tensor, names: Collection[str], most: int) -> dict[str, Tensor]:
-        """For each named dense layer that the model calls, up to about `most` rows that it gets."""
+        With `most`, a random sample of up to about so many.
+        """
         layers, pieces = self.dense_layers(), inputs.split(_EXAMPLES_AT_ONCE)
         seen: dict[str, list[Tensor]] = {}
         draws = torch.Generator().manual_seed(0)
 
         def note(name: str, layer: nn.Module, given: tuple[Tensor, ...]) -> None:
-            rows, room = given[0].reshape(-1, given[0].shape[-1]), -(-most // len(pieces))
-            chosen = torch.randperm(len(rows), generator=draws)[:room]
-            seen.setdefault(name, []).append(rows[chosen.to(rows.device)])
+            rows = given[0].reshape(-1, given[0].shape[-1])
+            if most is not None:
+                chosen = torch.randperm(len(rows), generator=draws)[: -(-most // len(pieces))]
+                rows = rows[chosen.to(rows.device)]
+            seen.setdefault(name, []).append(rows)
 
         with ExitStack() as hooks, torch.no_grad():
             for name in names:

@@ -3,13 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Protocol
 
-import torch
 from torch import Tensor
-
-_SMOOTHING = 0.1  # of the variance between the classes, since look-alikes are hard to tell apart
 
 
 @dataclass(frozen=True)
@@ -41,26 +37,6 @@ class RootData(Protocol):
 
 
 @dataclass(frozen=True)
-class ClassMeans:
-    """What a classifier's output layer gets from each class of the root data."""
-
-    layer: str
-    """The name of its weight."""
-    inputs: Tensor
-    """A row for each class: the mean of its examples' inputs to that layer, or 0 without any."""
-    ignorance: float
-    """The model's mean probability of a wrong class, over that of a guess."""
-
-    @cached_property
-    def duals(self) -> Tensor:
-        """The `(inputs, classes)` matrix that turns a vector into its mixture of the means."""
-        inputs = self.inputs.double()
-        spread = inputs.var(dim=0).sum().clamp(min=1e-30)
-        smoothing = _SMOOTHING * spread * torch.eye(len(inputs), device=inputs.device)
-        return torch.linalg.lstsq(inputs @ inputs.T + smoothing, inputs).solution.T
-
-
-@dataclass(frozen=True)
 class Names:
     """The user's words for the data, as far as the auditor has them."""
 
@@ -76,8 +52,6 @@ class Rehearsal:
     references: References
     updates: Tensor
     """Of pretend devices of many sizes and kinds, on examples that the references lack."""
-    ruins: Callable[[Tensor], bool]
-    """Whether a `(d,)` update would leave the global model far worse on the root data."""
     has_classes: bool = True
     keeps_state: bool = False
     """Whether real devices carry something from round to round, as pretend ones do not."""
@@ -85,8 +59,8 @@ class Rehearsal:
     """The largest dense layer's name, and its inputs for some of the references' examples."""
     mislabelled: Tensor | None = None
     """With two classes or a regression: two updates from training on the opposite targets."""
-    class_means: ClassMeans | None = None
-    """With more than two classes, and a dense output layer."""
+    class_means: Callable[[], tuple[str, Tensor] | None] = lambda: None
+    """With over two classes: a dense output layer's name, and each class's mean inputs to it."""
     names: Names = field(default_factory=Names)
     table: Tensor | None = None
     """For a table with named columns, some of the root data's inputs."""

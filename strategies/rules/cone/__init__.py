@@ -147,9 +147,12 @@ class ConeAudit(Remembering):
         honest = torch.cat([self.recall("pretended", pretended[:0]), pretended])
         honest = self.memory["pretended"] = honest[-_PRETENDERS_KEPT:].clone()
         rows = torch.tensor([context.sizes.rows[k] if context.sizes else 0 for k in devices])
-        odd = own > signs.limits(honest, view.coverage, rehearsal.has_classes, rows)
-        odd[:, [signs.COLUMN[name] for name in self._left_out]] = False
-        against = signs.incriminating(odd, view, rehearsal)
+        limits = signs.limits(honest, view, rehearsal, rows)
+        limits[:, [signs.COLUMN[name] for name in self._left_out]] = torch.inf
+        by_size = context.sizes is not None
+        against = own > signs.incriminating(limits, leaning.opposed, view, rehearsal, by_size)
+        # A site keeps the weight of its size unless there is evidence against it.
+        odd = against if by_size else own > limits
         clues = Clues(self.memory, view, rehearsal, own[:, signs.COLUMN["swapped"]])
         cases, findings = gather(self.memory, devices, against, clues, context.round)
         reasons = [

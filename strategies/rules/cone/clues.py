@@ -3,7 +3,7 @@
 Clues are summed over a device's recent updates. They explain a finding, and never make one.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -11,7 +11,6 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
-from strategies.rules.cone.confusion import pulls
 from strategies.rules.cone.view import View
 from strategies.rules.numerics.arithmetic import ratio
 from strategies.rules.root_data import Rehearsal
@@ -21,8 +20,9 @@ _KEPT = 0.9  # of a device's clues, at each update that adds to them
 _MOST_CLASSES = 256  # for a matrix of them to be kept
 _CLEAR_PAIR = 0.6  # of all that a class's examples are pulled to, and of the strongest pair
 _SOMEWHAT_SWAPPED = 0.1
+_SMOOTHING = 0.1  # of the variance between the classes, since look-alikes are hard to tell apart
 _RISING = 0.3
-_FAR, _STEADY = 4, 0.5  # standard deviations; the share of the change that a mean explains
+_FAR, _STEADY = 6, 0.8  # standard deviations; the share of the change that a mean explains
 _NORMAL_SPREAD = 1.4826  # standard deviations in a median absolute deviation
 
 
@@ -41,7 +41,7 @@ class Clues:
 
     def about_labels(self, device: int, row: int, is_odd: bool) -> str:
         """The classes that the device's odd updates seem to confuse, if that is clear."""
-        means, classes = self.rehearsal.class_means, self.rehearsal.names.classes
+        classes = self.rehearsal.names.classes
         if self.rehearsal.mislabelled is not None:
             now = torch.stack([self.swapped[row], self.swapped.new_ones(())]) * is_odd
             if ratio(*self._added(f"swapped/{device}", now)) < _SOMEWHAT_SWAPPED:
@@ -49,14 +49,13 @@ class Clues:
             if not self.rehearsal.has_classes:
                 return "its high and low targets look reversed"
             return f"the labels {_listed(map(_quoted, classes or ['0', '1']))} look swapped"
-        if not (means and self._is_legible and len(means.inputs) <= _MOST_CLASSES):
-            return ""
         # Reversed training raises most outputs, and would look like labels that are never right.
-        counts = is_odd and self.view.falling[row] > -_RISING
-        now = ratio(pulls(self.view, means, row), self.view.lengths[row]).float() * counts
-        classes = classes or [str(k) for k in range(len(now))]
-        pairs = _swapped_pairs(self._added(f"confused/{device}", now))
-        shown = [f"{_quoted(classes[k])} as {_quoted(classes[c])}" for k, c in pairs]
+        if is_odd and self.view.falling[row] > -_RISING and self._pulls is not None:
+            self._added(f"confused/{device}", self._pulls(row))
+        if (matrix := self.memory.get(f"confused/{device}")) is None:
+            return ""
+        classes = classes or [str(k) for k in range(len(matrix))]
+        shown = [f"{_quoted(classes[k])} as {_quoted(classes[c])}" for k, c in _pairs(matrix)]
         return f"it seems to label {_listed(shown)}" if shown else ""
 
     def about_columns(self, device: int, row: int) -> str:
@@ -88,6 +87,23 @@ class Clues:
         return self.rehearsal.names.columns
 
     @cached_property
+    def _pulls(self) -> Callable[[int], Tensor] | None:
+        """For an update's row, the matrix that says which classes it treats as which.
+
+        Training adds each example's inputs to the output row of its label, and takes them from the
+        rows of the classes that the model predicts. So row c is a sum over the classes k, of entry
+        (c, k) times k's mean inputs. Right labels make the diagonal positive. Examples of k that
+        are labelled c make (c, k) positive and (k, k) negative.
+        """
+        view, layer = self.view, self.rehearsal.class_means() if self._is_legible else None
+        if layer is None or view.layout is None or len(layer[1]) > _MOST_CLASSES:
+            return None
+        rows, means = view.layout.views(view.updates)[layer[0]], layer[1].double().cpu()
+        smoothing = _SMOOTHING * means.var(dim=0).sum() * torch.eye(len(means))
+        duals = torch.linalg.lstsq(means @ means.T + smoothing, means, driver="gelsd").solution.T
+        return lambda row: ratio(rows[row].double().cpu() @ duals, view.lengths[row]).float()
+
+    @cached_property
     def _moments(self) -> Tensor | None:
         """For each update and column, what regresses its first weights' change on their bias's.
 
@@ -109,7 +125,7 @@ class Clues:
         return None
 
 
-def _swapped_pairs(matrix: Tensor) -> Iterator[tuple[int, int]]:
+def _pairs(matrix: Tensor) -> Iterator[tuple[int, int]]:
     """The classes whose examples are pulled away from them, each with the one class they go to."""
     if matrix.trace() > -_CLEAR_PAIR * matrix.diagonal().abs().sum():
         return

@@ -21,6 +21,7 @@ from strategies.rules.cone.view import View
 from strategies.rules.numerics.arithmetic import clipping_factors, ratio
 
 _FEW_UPDATES = 3
+_BACKED = 2
 _KEPT = 0.6  # of the recent sums, at each update
 
 
@@ -32,11 +33,13 @@ class Leanings:
         overall: Its k-th update counts 1/k. The first ones tell most, since later the model has
             learnt what the devices agree on, and each honest one pulls against some others.
         recent: Its last few updates count most.
+        opposed: How far the root data alone opposes those last few, for the whole model.
         counts: How many it has sent.
     """
 
     overall: Tensor
     recent: Tensor
+    opposed: Tensor
     counts: Tensor
 
     @property
@@ -71,8 +74,11 @@ def leanings(
     overall = _added(memory, "overall", names, now / counts[:, None, None, None])
     recent = _added(memory, "recent", names, now, _KEPT)
     trust = _trust_in_the_path(memory, view, model, sketch)
-    values = (ratio(*own.unbind(dim=3)) for own in (overall, recent))
-    return Leanings(*((own[..., 0] + trust * own[..., 1]).amin(dim=1) for own in values), counts)
+    by_root, by_path = ratio(*torch.stack([overall, recent]).unbind(dim=4)).unbind(dim=3)
+    if view.is_projected:  # what is left of an update can point against the path by chance
+        by_path = by_path.maximum(_BACKED * by_root.clamp(max=0))
+    overall, recent = (by_root + trust * by_path).amin(dim=2)
+    return Leanings(overall, recent, -by_root[1, :, 0], counts)
 
 
 def _trust_in_the_path(

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from strategies.rules.cone.balance import ROUNDING, imbalance
-from strategies.rules.cone.confusion import mislabelled_share
 from strategies.rules.cone.view import View, nearest_mixtures
 from strategies.rules.numerics.arithmetic import ratio
 from strategies.rules.numerics.kernels import gram
@@ -14,7 +13,9 @@ from strategies.rules.root_data import Rehearsal
 
 _BENEFIT_OF_DOUBT = 0.01  # what wrong labels must explain, of the longest corner's square
 _MOST_RISING = 0.3
-_FEW_ROWS, _SWAPPED_AMONG_FEW = 50, 0.5
+_VERY_FAR = 10
+_OPPOSED = 0.3
+_FEW_ROWS, _AMONG_FEW = 50, 0.5
 _BEYOND = 0.7  # of the gap between the pretend devices' median and their high values
 
 
@@ -37,7 +38,7 @@ SIGNS = (
     Sign("foreign", "moved the model in ways that no real input would", 0.03),
     Sign("remainder", "lay far from any training on correct labels", 0.1),
     Sign("rising", "raised most outputs, as reversed training does", 0.1, False),
-    Sign("swapped", "looked more like training on wrong labels", 0.25, without_classes=0.5),
+    Sign("swapped", "looked more like training on the opposite labels", 0.25, without_classes=0.5),
     Sign(
         "harm",
         "kept pushing the model away from what the other data teaches",
@@ -62,40 +63,46 @@ def measure(view: View, rehearsal: Rehearsal, harm: Tensor) -> Tensor:
     return torch.stack([columns[sign.name] for sign in SIGNS], dim=1)
 
 
-def limits(honest: Tensor, coverage: float, has_classes: bool, rows: Tensor) -> Tensor:
+def limits(honest: Tensor, view: View, rehearsal: Rehearsal, rows: Tensor) -> Tensor:
     """For each device and sign the most that is not odd, from what pretend devices measured.
 
     `rows` has each device's number of examples, or 0 if that is unknown.
     """
     usual, high = honest.quantile(0.5, dim=0), honest.quantile(0.95, dim=0)
-    doubt = torch.tensor([max(coverage, 0.1) ** (2 * sign.needs_classes) for sign in SIGNS])
-    margins = torch.tensor(
-        [s.margin if has_classes else s.without_classes or s.margin for s in SIGNS]
-    )
+    least = [s.margin if rehearsal.has_classes else s.without_classes or s.margin for s in SIGNS]
+    margins = torch.tensor(least).repeat(len(rows), 1)
+    # A few rows can all be hard ones. With two classes, or masked, they look like wrong ones.
+    if rehearsal.mislabelled is not None or view.is_projected:
+        for name in ("swapped", "harm"):
+            margins[:, COLUMN[name]].clamp_(min=_AMONG_FEW * (rows < _FEW_ROWS))
+    # For the same reason, the pretend devices' high values say nothing about Swapped.
+    high[COLUMN["swapped"]] = usual[COLUMN["swapped"]] = 2 * usual[COLUMN["swapped"]]
+    doubt = torch.tensor([max(view.coverage, 0.1) ** (2 * sign.needs_classes) for sign in SIGNS])
     found = high + (margins + _BEYOND * (high - usual)) / doubt
     if high[COLUMN["imbalance"]] > ROUNDING:  # this loss or optimiser does not keep the balance
-        found[COLUMN["imbalance"]] = torch.inf
-    found[COLUMN["rising"]].clamp_(min=_MOST_RISING)
-    found = found.repeat(len(rows), 1)
-    # A few rows can all be hard ones, so the pretend devices' high values say nothing here.
-    swapped = COLUMN["swapped"]
-    margin = torch.where(rows < _FEW_ROWS, _SWAPPED_AMONG_FEW, margins[swapped])
-    found[:, swapped] = 2 * usual[swapped] + margin / doubt[swapped]
+        found[:, COLUMN["imbalance"]] = torch.inf
+    found[:, COLUMN["rising"]].clamp_(min=_MOST_RISING)
     return found
 
 
-def incriminating(odd: Tensor, view: View, rehearsal: Rehearsal) -> Tensor:
-    """The signs that count against a device, and not only against its update.
+def incriminating(
+    limits: Tensor, opposed: Tensor, view: View, rehearsal: Rehearsal, by_size: bool
+) -> Tensor:
+    """The limits above which a sign counts against a device, and not only against its update.
 
     Honest training on a few hard examples, or on a population of its own, lies far from the cone
-    too. Unlike wrong labels, it does not ruin the model.
+    too. So that counts if the root data `opposed` the device, where Swapped cannot tell. It also
+    counts if it is very far, but not for a real site, which can be until the model has learnt it.
     """
-    found = odd.clone()
+    raised = limits.clone()
+    is_told = (opposed > _OPPOSED) & (rehearsal.has_classes and rehearsal.mislabelled is None)
+    raised[~is_told, COLUMN["remainder"]] *= torch.inf if by_size else _VERY_FAR
+    if by_size:  # a real site has inputs that the root data lacks, so go halfway to noise
+        foreign = raised[:, COLUMN["foreign"]]
+        foreign.clamp_(min=(1 + foreign) / 2)
     if view.is_projected:  # some honest devices' projections rise in round after round
-        found[:, COLUMN["rising"]] = False
-    for row in (found[:, COLUMN["remainder"]] & (found.sum(dim=1) == 1)).nonzero()[:, 0].tolist():
-        found[row, COLUMN["remainder"]] = rehearsal.ruins(view.updates[row])
-    return found
+        raised[:, COLUMN["rising"]] = torch.inf
+    return raised
 
 
 def _swapped(view: View, rehearsal: Rehearsal) -> Tensor:
@@ -104,8 +111,6 @@ def _swapped(view: View, rehearsal: Rehearsal) -> Tensor:
     It counts only as far as those explain what right labels leave unexplained. A site with a
     population of its own lies far from both.
     """
-    if rehearsal.class_means and view.layout and not view.is_projected:
-        return mislabelled_share(view, rehearsal.class_means)
     if rehearsal.mislabelled is None:
         return torch.zeros_like(view.share)
     corners, g = (
@@ -121,7 +126,10 @@ def _swapped(view: View, rehearsal: Rehearsal) -> Tensor:
 
 
 def _foreign(view: View, rehearsal: Rehearsal) -> Tensor:
-    """A layer's update is a sum of its inputs. This is the share outside a sample's span."""
+    """A layer's update is a sum of its inputs. This is the share outside a sample's span.
+
+    It is 1 for noise.
+    """
     # A projection is made of the references, and has lost what was foreign to them.
     if view.layout is None or rehearsal.layer is None or view.is_projected:
         return torch.zeros_like(view.share)
@@ -130,4 +138,4 @@ def _foreign(view: View, rehearsal: Rehearsal) -> Tensor:
     rows = view.layout.views(view.updates)[name]
     rows = rows / view.lengths.clamp(min=1e-30).to(rows)[:, None, None]  # or squares may overflow
     whole, inside = (torch.linalg.matrix_norm(part).square() for part in (rows, rows @ basis))
-    return ratio(whole - inside, whole).double().cpu()
+    return (ratio(whole - inside, whole) / (1 - basis.shape[1] / len(basis))).double().cpu()
