@@ -7,6 +7,7 @@ import torch
 from helpers import assert_close, normal, rows
 
 from attacks import ATTACKS, Context
+from attacks.base import Trial
 from strategies.rules import build, floa
 
 UPDATE = torch.tensor([1.0, -2.0, 3.0, 4.0])
@@ -146,9 +147,8 @@ class Insider:
 
     def rehearse(self, crafted, memory):
         direction = crafted[0] / crafted[0].norm()
-        return float(direction[1]) if direction[0] > 0.5 else -1.0, {
-            "rounds": memory.get("rounds", torch.tensor(0)) + 1
-        }
+        passes, rounds = bool(direction[0] > 0.5), memory.get("rounds", torch.tensor(0)) + 1
+        return Trial(float(direction[1]) if passes else -1.0, {"rounds": rounds}, 1 - passes)
 
 
 def informed(good, **known):

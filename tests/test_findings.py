@@ -31,15 +31,17 @@ def devices_of(run):
 
 def after(*updates):
     case = Evidence()
-    for signs in updates:
-        case = Evidence.of(case.stored()).after(signs, 0)
+    for round_, signs in enumerate(updates, 1):
+        case = Evidence.of(case.stored()).after(signs, 0, round_)
     return case.finding(coverage=1)
 
 
 def test_three_odd_updates_make_a_suspect_and_enough_usual_ones_clear_it():
     # Each odd update is 0.6 / 0.05 = 12 times likelier from a bad device: 12² < 1000 < 12³.
     assert [after(*[ODD] * n).kind for n in (1, 2, 3)] == ["unclear", "unclear", "suspect"]
-    assert after(ODD, ODD, ODD, USUAL).why == f"3 of its 4 updates {SIGNS[0].words}"
+    # Three usual updates outweigh the first odd one, so the evidence begins anew in round 5.
+    why = after(ODD, USUAL, USUAL, USUAL, ODD, ODD, ODD, USUAL).why
+    assert why == f"4 of its 8 updates {SIGNS[0].words}, since round 5"
     # The evidence stops at 1000², and (0.95 / 0.4)¹⁵ < 1000² < (0.95 / 0.4)¹⁶.
     assert [after(*[ODD] * 50, *[USUAL] * n).kind for n in (15, 16)] == ["suspect", "ok"]
 
@@ -47,7 +49,7 @@ def test_three_odd_updates_make_a_suspect_and_enough_usual_ones_clear_it():
 def test_false_alarms_are_as_rare_as_stated():
     case, alarms, count = Evidence(), 0, 50 * UPDATES_PER_FALSE_ALARM
     for is_odd in np.random.default_rng(0).random(count) < HONEST_RATE:
-        case = case.after(ODD if is_odd else USUAL, 0)
+        case = case.after(ODD if is_odd else USUAL, 0, 1)
         if case.suspect:
             case, alarms = Evidence(), alarms + 1
     assert 0 < alarms <= 50
@@ -71,7 +73,15 @@ def test_pretend_devices_leave_each_class_to_the_references():
     held = held_out(labels, rng)
     assert len(set(held)) == 10
     assert set(np.delete(labels, held)) == {0, 1, 2}
-    assert all(0 < len(own) <= 10 for own in pretend_devices(labels[held], 8, rng))
+    devices = pretend_devices(labels[held], torch.zeros(10, 1), 8, rng)
+    assert all(0 < len(own) <= 10 for own in devices)
+
+
+def test_a_third_of_the_pretend_devices_have_a_population_of_their_own():
+    ages = torch.arange(1000.0)[:, None]
+    devices = pretend_devices(np.zeros(1000, int), ages, 400, np.random.default_rng(0))
+    bands = [np.ptp(own) == len(own) - 1 for own in devices if len(own) > 2]
+    assert np.mean(bands) == pytest.approx(1 / 3, abs=0.08)
 
 
 @pytest.mark.parametrize("attack", ["sign-flip", "label-flip", "gaussian"])
@@ -114,6 +124,7 @@ def test_the_table_follows_the_log_across_a_resume(floa):
         assert (int(row["rounds"]), row["finding"]) == (len(weights[device]), "unclear")
         assert float(row["weight"]) == pytest.approx(sum(weights[device]) / total)
         assert ("no evidence" if weights[device] else "no round") in row["why"]
+    assert "names no suspects" in run.output and "unclear" not in run.output
 
 
 def test_a_device_that_is_never_admitted_is_told_why(floa):

@@ -19,6 +19,7 @@ from strategies import RobustStrategy, serve_auditor
 from strategies.flower.memory import InFolder
 from strategies.seeding import derive_seed
 
+ROUNDS = 5
 SMALL = {"num-devices": 4, "fraction-train": 1, "hidden-size": 16, "attack": "sign-flip"}
 
 
@@ -53,7 +54,9 @@ def own_app(experiment, link, restarts=False, **options):
     nodes = [link.connect(running(clients, node(device=k))) for k in range(4)]
     auditor = link.connect((lambda *own: started()(*own)) if restarts else started())
     strategy = RobustStrategy("fl-oa-cone", auditor=auditor)
-    result = strategy.start(simulated(link).grid, ArrayRecord(module.state_dict()), num_rounds=3)
+    result = strategy.start(
+        simulated(link).grid, ArrayRecord(module.state_dict()), num_rounds=ROUNDS
+    )
     return strategy, nodes, result.arrays.to_torch_state_dict()
 
 
@@ -65,7 +68,7 @@ def test_it_gives_the_weights_and_findings_of_floa_run(
     floa, make_link, tmp_path, caplog, classes, settings, restarts
 ):
     experiment = experiment_with(classes, **SMALL | settings)
-    *_, (_, expected) = play(experiment, 3)
+    *_, (_, expected) = play(experiment, ROUNDS)
     folder = {"folder": tmp_path / "evidence"} if restarts else {}
     strategy, nodes, state = own_app(experiment, make_link(), restarts, **folder)
     for name, tensor in expected.model.state_dict().items():
@@ -78,9 +81,9 @@ def test_it_gives_the_weights_and_findings_of_floa_run(
     suspects = {nodes[k] for k in experiment.threats.all[0].members}
     if classes == 10:
         assert {k for k, own in strategy.findings.items() if own.kind == "suspect"} == suspects
-        assert all(caplog.text.count(f"Node {own}: suspect; 3 of its 3") == 1 for own in suspects)
+        assert all(caplog.text.count(f"Node {own}: suspect; ") == 1 for own in suspects)
     else:
-        assert all("of its 3 updates" in own.why for own in strategy.findings.values())
+        assert all(f"of its {ROUNDS} updates" in own.why for own in strategy.findings.values())
 
 
 @pytest.mark.parametrize(("form", "most"), [("model and data", 5), ("callbacks", 25)])

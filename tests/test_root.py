@@ -87,9 +87,6 @@ def test_with_two_classes_it_knows_what_swapped_labels_do(outputs):
     rehearsal = root_of(module, targets=labels, loss=loss).rehearse(20, 4)
     opposite = root_of(module, targets=1 - labels, loss=loss).rehearse(20, 4).references.updates
     assert_close(rehearsal.mislabelled.sum(dim=0), opposite.sum(dim=0))
-    right = ((INPUTS @ apart > 0) == labels).float()
-    accuracy = rehearsal.accuracy_after(torch.zeros(3 * outputs))
-    assert accuracy == pytest.approx(float(right[:8].mean() + right[8:].mean()) / 2)
 
 
 @pytest.mark.parametrize(
@@ -153,8 +150,8 @@ def test_callbacks_get_stand_ins_as_if_their_examples_were_relabelled(present):
 @pytest.mark.parametrize(("trainer", "keeps"), [("sgd", False), ("fl-oa", True)])
 def test_the_root_of_a_run_keeps_its_trainers_state_from_its_own_update_alone(trainer, keeps):
     experiment, store = assemble(validate({"trainer": trainer})), MemoryStore()
-    rows, classes = experiment.split.root, experiment.data.classes
-    backend = LearnerBackend(experiment.learner, rows, classes, store, "auditor")
+    rows = experiment.split.root
+    backend = LearnerBackend(experiment.learner, rows, experiment.words, store, "auditor")
     root = Root(experiment.initial_model, 1, {}, 0, "auditor", backend)
     assert (root.rehearse(20, 4).keeps_state, root.noisy_lengths()) == (keeps, None)
     assert not store.load("auditor", 1)

@@ -41,7 +41,10 @@ _MATHEMATICS = (
     "floa_app.parties.root_backend",
     "floa_app.pretrained.",
     "floa_app.training.trainers.",
-    *(f"strategies.audit.{name}" for name in ("grouping", "root", "subject")),
+    *(
+        f"strategies.audit.{name}"
+        for name in ("backend", "balanced", "grouping", "root", "subject")
+    ),
     "strategies.private.",
     "strategies.rules.",
     "strategies.server_optimizers",

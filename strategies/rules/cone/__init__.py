@@ -150,7 +150,9 @@ class ConeAudit(Remembering):
         limits = signs.limits(honest, view, rehearsal, rows)
         limits[:, [signs.COLUMN[name] for name in self._left_out]] = torch.inf
         by_size = context.sizes is not None
-        against = own > signs.incriminating(limits, leaning.opposed, view, rehearsal, by_size)
+        longest = self.memory["longest"] = self.recall("longest", view.bound).max(view.bound)
+        is_wrong = signs.wrong(view, rehearsal, leaning.opposed, longest)
+        against = own > signs.incriminating(limits, is_wrong, view, by_size)
         # A site keeps the weight of its size unless there is evidence against it.
         odd = against if by_size else own > limits
         clues = Clues(self.memory, view, rehearsal, own[:, signs.COLUMN["swapped"]])

@@ -13,7 +13,7 @@ from strategies.rules.root_data import Rehearsal
 
 _BENEFIT_OF_DOUBT = 0.01  # what wrong labels must explain, of the longest corner's square
 _MOST_RISING = 0.3
-_VERY_FAR = 10
+_TOO_LONG = 10
 _OPPOSED = 0.3
 _FEW_ROWS, _AMONG_FEW = 50, 0.5
 _BEYOND = 0.7  # of the gap between the pretend devices' median and their high values
@@ -85,18 +85,24 @@ def limits(honest: Tensor, view: View, rehearsal: Rehearsal, rows: Tensor) -> Te
     return found
 
 
-def incriminating(
-    limits: Tensor, opposed: Tensor, view: View, rehearsal: Rehearsal, by_size: bool
-) -> Tensor:
+def wrong(view: View, rehearsal: Rehearsal, opposed: Tensor, longest: Tensor) -> Tensor:
+    """Which updates no population of a site's own explains.
+
+    They are ten times the `longest` that references have been in any round, or the root data has
+    `opposed` their device of late. The latter is asked only where Swapped cannot tell.
+    """
+    is_asked = rehearsal.has_classes and rehearsal.mislabelled is None
+    return (view.lengths[: len(opposed)] > _TOO_LONG * longest) | ((opposed > _OPPOSED) & is_asked)
+
+
+def incriminating(limits: Tensor, is_wrong: Tensor, view: View, by_size: bool) -> Tensor:
     """The limits above which a sign counts against a device, and not only against its update.
 
     Honest training on a few hard examples, or on a population of its own, lies far from the cone
-    too. So that counts if the root data `opposed` the device, where Swapped cannot tell. It also
-    counts if it is very far, but not for a real site, which can be until the model has learnt it.
+    too. So that counts only for an update that `is_wrong` as well.
     """
     raised = limits.clone()
-    is_told = (opposed > _OPPOSED) & (rehearsal.has_classes and rehearsal.mislabelled is None)
-    raised[~is_told, COLUMN["remainder"]] *= torch.inf if by_size else _VERY_FAR
+    raised[~is_wrong, COLUMN["remainder"]] = torch.inf
     if by_size:  # a real site has inputs that the root data lacks, so go halfway to noise
         foreign = raised[:, COLUMN["foreign"]]
         foreign.clamp_(min=(1 + foreign) / 2)
