@@ -39,6 +39,13 @@ class Camouflaged(Attack):
         require(min(self.cover, self.wake) > 0, "cover and wake must be above 0")
         self.load_state_dict({})
 
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        self._ratio: float = float(state.get("ratio", 0.5))
+        self._last: Tensor = state.get("last", torch.zeros(()))
+        self._memory: Mapping[str, Tensor] = {
+            key.removeprefix("rule/"): value for key, value in state.items() if "/" in key
+        }
+
     def collude(self, own: Tensor, honest: Tensor, context: Context) -> Tensor:
         insider, move = context.insider(), context.weights - self._last.to(own)
         self._last = context.weights.clone()
@@ -80,10 +87,3 @@ class Camouflaged(Attack):
     def state_dict(self) -> dict[str, Tensor]:
         own = {"ratio": torch.tensor(self._ratio, dtype=torch.float64), "last": self._last}
         return own | {f"rule/{key}": value for key, value in self._memory.items()}
-
-    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        self._ratio: float = float(state.get("ratio", 0.5))
-        self._last: Tensor = state.get("last", torch.zeros(()))
-        self._memory: Mapping[str, Tensor] = {
-            key.removeprefix("rule/"): value for key, value in state.items() if "/" in key
-        }

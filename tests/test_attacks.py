@@ -1,6 +1,7 @@
 """A worked example for each attack, and each at work in a run."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -170,6 +171,29 @@ def test_the_optimiser_finds_the_largest_payload_that_passes():
         crafted, state = attack.collude(good[None], good[None], around), attack.state_dict()
     assert math.degrees(math.atan2(*crafted[0].flip(0))) == pytest.approx(45)  # a ratio of 2 is 63°
     assert state["rule/rounds"] == 30
+
+
+def test_the_camouflaged_payload_is_unseen_and_as_long_as_the_rule_admits():
+    class Knowing(Insider):
+        def references(self):
+            return torch.eye(6)[:1]
+
+        def slope(self, step):
+            return torch.ones(6)
+
+        def rehearse(self, crafted, memory):
+            return Trial(0.0, {}, float(crafted[0, 2:4].norm() > 6))
+
+    own, attack = rows([2, 0, 0, 0, 1, 2]), ATTACKS["camouflaged"]()
+    known = {"insider": lambda: Knowing(None), "layers": [slice(0, 4), slice(4, 6)]}
+    for round_ in range(1, 20):
+        around = replace(context(**known), weights=round_ * torch.eye(6)[1])
+        (crafted,), state = attack.collude(own, own, around), attack.state_dict()
+        (attack := ATTACKS["camouflaged"]()).load_state_dict(state)
+    # The reference's axis, the axis of the model's move and the output layer stay as they were.
+    assert_close(crafted[[0, 1, 4, 5]], [2, 0, 1, 2])
+    assert crafted[2] == pytest.approx(crafted[3]) and crafted[2] > 0
+    assert 0.6 * 6 < crafted[2:4].norm() <= 6
 
 
 def test_a_payload_outside_the_mask_raises_the_score_above_the_true_cosine():

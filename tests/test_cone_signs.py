@@ -28,15 +28,13 @@ def outputs(column=(0, 0, 0), bias=(0, 0, 0)):
 
 
 class Rehearsed(QuadraticRoot, RootExamples):
-    def __init__(self, examples=None, goal=FIRST, **rehearsal):
+    def __init__(self, examples=None, goal=FIRST, length=0.05, **rehearsal):
         super().__init__(goal, torch.stack([FIRST, SECOND, THIRD]), examples)
-        self.rehearsal = {
-            "layer": ("hidden", torch.eye(4)[:2]),
-            "accuracy_after": lambda own: 1 - own.any().item(),
-        } | rehearsal
+        self.length = length
+        self.rehearsal = {"layer": ("hidden", torch.eye(4)[:2])} | rehearsal
 
     def rehearse(self, most, count):
-        pretenders = 0.05 * self.classes[torch.arange(count) % 2]
+        pretenders = self.length * self.classes[torch.arange(count) % 2]
         return Rehearsal(self.references(most), pretenders, **self.rehearsal)
 
     def outputs_on_noise(self, weights, count):
@@ -46,8 +44,10 @@ class Rehearsed(QuadraticRoot, RootExamples):
         return None
 
 
-def judged(*updates, rule=None, **root):
-    context = Context(weights=torch.zeros(17), layout=LAYOUT, root=Rehearsed(**root))
+def judged(*updates, rule=None, rows=0, weights=None, **root):
+    sizes = Sizes(dict.fromkeys(range(len(updates)), rows)) if rows else None
+    weights = torch.zeros(17) if weights is None else weights
+    context = Context(weights=weights, layout=LAYOUT, root=Rehearsed(**root), sizes=sizes)
     return (rule or build("fl-oa-cone"))(torch.stack(updates), context).verdict
 
 
@@ -57,25 +57,23 @@ def judged(*updates, rule=None, **root):
         # The rows' mean, times √3, over their norm: 0.015 and 0.025. The limit is 0.02.
         (None, FIRST + outputs((2, -1, -0.937)), {}),
         ("imbalance", FIRST + outputs((2, -1, -0.896)), {}),
-        # t² / (1 + t²) lies outside the inputs' span: 0.028 and 0.031. The limit is 0.03.
-        ("remainder", FIRST + 0.17 * UNREAL, {}),
-        ("foreign", FIRST + 0.18 * UNREAL, {}),
-        ("foreign", 0.01 * (FIRST + 0.18 * UNREAL), {}),
+        # t² / (1 + t²) lies outside the inputs' span, where noise has a half. That gives 0.028
+        # and 0.033, and the limit is 0.03.
+        ("remainder", FIRST + 0.12 * UNREAL, {}),
+        ("foreign", FIRST + 0.13 * UNREAL, {}),
+        ("foreign", 0.01 * (FIRST + 0.13 * UNREAL), {}),
         # The distance from the cone, in references. The limit is 0.1.
         (None, FIRST + 0.09 * BESIDE, {}),
         ("remainder", FIRST + 0.11 * BESIDE, {}),
         # With two classes of three covered, it is 0.1 / (2/3)² = 0.225.
         (None, FIRST + 0.22 * BESIDE, {"examples": [30, 30, 0]}),
         ("remainder", FIRST + 0.23 * BESIDE, {"examples": [30, 30, 0]}),
-        # Of the output layer's nine values, one more rises than falls. The limit is a tenth.
-        (None, FIRST + outputs(bias=(1, -1, 0)), {}),
-        ("rising", FIRST + outputs(bias=(1, -1, 1)), {}),
-        (None, FIRST + outputs(bias=(1, -1, 1)), {"keeps_state": True}),
-        # A reversed reference measures its length. The limit is −0.05 + 0.08.
-        (None, -0.025 * FIRST, {}),
-        ("reversed", -0.035 * FIRST, {}),
+        # Of the output layer's nine values, one or three more rise than fall. The limit is 0.3.
+        (None, FIRST + outputs(bias=(1, -1, 1)), {}),
+        ("rising", FIRST + outputs(bias=(1, 1, 1)), {}),
+        (None, FIRST + outputs(bias=(1, 1, 1)), {"keeps_state": True}),
         # A regression's outputs may rise.
-        (None, FIRST + outputs(bias=(1, -1, 1)), {"accuracy_after": None}),
+        (None, FIRST + outputs(bias=(1, 1, 1)), {"has_classes": False}),
     ],
 )
 def test_an_update_is_refused_for_the_first_sign_over_its_limit(sign, update, root):
@@ -89,7 +87,7 @@ def swapped(update):
     root = Rehearsed(mislabelled=torch.stack([FIRST + BESIDE, FIRST - BESIDE]) / 2)
     rehearsal = root.rehearse(20, 0)
     view = View.of(rehearsal.references, LAYOUT, torch.cat([root.classes, update[None]]))
-    return float(measure(view, rehearsal)[0, COLUMN["swapped"]])
+    return float(measure(view, rehearsal, torch.zeros(1).double())[0, COLUMN["swapped"]])
 
 
 @pytest.mark.parametrize("share", [0, 0.4, 1])
@@ -103,41 +101,63 @@ def test_what_wrong_labels_do_not_explain_either_is_not_swapped():
     assert swapped((FIRST + BESIDE) / 2 + 2 * UNREAL) < 0.1
 
 
-def test_by_size_long_reversed_updates_outweigh_later_short_ones():
-    def findings(sizes):
-        rule = build("fl-oa-cone")
-        for length in [-0.5] + [0.01] * 5:
-            known = Context(weights=torch.zeros(17), layout=LAYOUT, root=Rehearsed(), sizes=sizes)
-            verdict = rule(torch.stack([abs(length) * SECOND, length * FIRST]), known).verdict
-        return [own.kind for own in verdict.findings]
-
-    assert findings(Sizes({0: 10, 1: 10})) == ["ok", "suspect"]
-    assert findings(None) == ["ok", "ok"]
+@pytest.mark.parametrize(
+    ("share", "rows", "root", "is_refused"),
+    [
+        (0.2, 500, {}, False),
+        (0.4, 500, {}, True),
+        (0.4, 20, {}, False),
+        (0.4, 500, {"has_classes": False}, False),
+        (0.7, 20, {"has_classes": False}, True),
+    ],
+)
+def test_few_rows_or_a_regression_must_look_more_swapped(share, rows, root, is_refused):
+    wrong = torch.stack([FIRST + BESIDE, FIRST - BESIDE]) / 2
+    update = (1 - share) * FIRST + share * wrong[0]
+    verdict = judged(SECOND, update, rows=rows, mislabelled=wrong, length=1, **root)
+    assert verdict.reasons[1] == (f"it {WORDS['swapped']}" if is_refused else "")
 
 
 @pytest.mark.parametrize(
-    ("distance", "sizes", "is_refused"),
-    [(0.11, None, True), (0.29, Sizes({0: 1, 1: 1}), False), (0.31, Sizes({0: 1, 1: 1}), True)],
+    ("update", "sign"),
+    [
+        (FIRST + 3 * BESIDE, None),
+        # Halfway from the limit of 0.03 to noise is 0.515. These have 0.4 and 0.66.
+        (FIRST + 0.5 * UNREAL, None),
+        (FIRST + 0.7 * UNREAL, "foreign"),
+        (FIRST + 10 * BESIDE, "remainder"),
+    ],
 )
-def test_a_regressions_site_may_lie_three_times_as_far(distance, sizes, is_refused):
-    known = Context(
-        weights=torch.zeros(17), layout=LAYOUT, root=Rehearsed(accuracy_after=None), sizes=sizes
-    )
-    verdict = build("fl-oa-cone")(torch.stack([SECOND, FIRST + distance * BESIDE]), known).verdict
-    assert bool(verdict.reasons[1]) == is_refused
+def test_a_site_that_is_only_different_keeps_the_weight_of_its_size(update, sign):
+    verdict = judged(SECOND, update, rows=100)
+    assert verdict.reasons[1] == (f"it {WORDS[sign]}" if sign else "")
+    assert verdict.weights.tolist() == ([1, 0] if sign else [0.5, 0.5])
 
 
 def test_a_limit_lies_above_the_pretend_devices_high_values():
     # From 0 to 1 the median is 0.5 and the 95th percentile 0.95.
-    found = limits(torch.linspace(0, 1, 101).double()[:, None].repeat(1, len(SIGNS)), 1, True)
+    honest = torch.linspace(0, 1, 101).double()[:, None].repeat(1, len(SIGNS))
+    rehearsal = Rehearsed().rehearse(20, 0)
+    view = View.of(rehearsal.references, LAYOUT, torch.stack([FIRST, SECOND, THIRD, FIRST]))
+    (found,) = limits(honest, view, rehearsal, torch.tensor([100]))
     assert_close(found[COLUMN["remainder"]], 0.95 + 0.1 + 0.7 * (0.95 - 0.5))
     assert_close(found[COLUMN["swapped"]], 2 * 0.5 + 0.25)
     assert found[COLUMN["imbalance"]] == torch.inf  # they lack the balance themselves
 
 
-def test_without_the_mirror_nothing_counts_as_reversed():
-    updates = -0.035 * FIRST, FIRST + outputs(bias=(1, -1, 1))
-    assert judged(*updates, rule=build("fl-oa-cone", mirror=False)).reasons == ["", ""]
+@pytest.mark.parametrize(
+    ("options", "kinds"),
+    [({}, "ok suspect"), ({"mirror": False}, "ok ok"), ({"without": "foreign+harm"}, "ok ok")],
+)
+def test_short_reversed_updates_show_no_other_sign_but_do_harm(options, kinds):
+    rule = build("fl-oa-cone", **options)
+    *_, verdict = (judged(FIRST, -0.01 * SECOND, rule=rule) for _ in range(4))
+    assert [own.kind for own in verdict.findings] == kinds.split()
+
+
+def test_an_unknown_sign_is_refused():
+    with pytest.raises(ValueError, match="without takes imbalance, foreign"):
+        build("fl-oa-cone", without="harm+hram")
 
 
 @pytest.mark.parametrize("name", ["fl-oa-cone", "arc+fl-oa-cone"])
@@ -148,18 +168,38 @@ def test_three_odd_updates_make_a_suspect_whose_usual_ones_are_refused_too(name)
     verdict = judged(FIRST, SECOND, rule=rule)
     assert verdict.weights.tolist() == [1, 0]
     assert verdict.reasons[1] == "its earlier updates make it a suspect"
-    assert verdict.findings[1].why == f"3 of its 4 updates {WORDS['foreign']}"
+    assert verdict.findings[1].why == f"3 of its 4 updates {WORDS['foreign']}, since round 1"
 
 
 def test_a_mixture_is_no_evidence_against_a_device():
     assert not judged(FIRST, UNREAL, SECOND, rule=build("nnm+fl-oa-cone", f=1)).findings
 
 
-@pytest.mark.parametrize(("left", "kind"), [(0.41, "ok"), (0.39, "suspect")])
-def test_the_remainder_alone_is_evidence_only_if_it_halves_the_accuracy(left, kind):
-    rule, root = build("fl-oa-cone"), {"accuracy_after": lambda own: left if own.any() else 0.8}
-    *_, verdict = (judged(FIRST, FIRST + BESIDE, rule=rule, **root) for _ in range(3))
+@pytest.mark.parametrize(
+    ("update", "kind"),
+    [(FIRST + BESIDE, "ok"), (BESIDE - FIRST, "suspect"), (FIRST + 10 * BESIDE, "suspect")],
+)
+def test_the_remainder_is_evidence_only_if_opposed_or_ten_times_too_long(update, kind):
+    rule = build("fl-oa-cone", without="harm")
+    *_, verdict = (judged(FIRST, update, rule=rule) for _ in range(3))
     assert (verdict.scores[1], verdict.findings[1].kind) == (0, kind)
+
+
+@pytest.mark.parametrize(("count", "most"), [(2, 2 / 3), (3, 1 / 2)])
+def test_the_fit_leaves_no_round_to_one_device(count, most):
+    rule = build("fl-oa-cone", fit_steps=30)
+    verdict = judged(*[FIRST, SECOND, THIRD][:count], rule=rule, goal=5 * FIRST)
+    assert verdict.weights[0] == pytest.approx(most)
+
+
+def test_evidence_of_format_version_1_goes_on_counting():
+    # Of 9 updates 5 were odd: 4 foreign and 1 reversed. The evidence stands at its most.
+    released = torch.tensor([9, 5, 0, 13.8, 1, 0, 4, 0, 0, 1, 0], dtype=torch.float64)
+    rule = build("fl-oa-cone")
+    rule.load_state_dict({"evidence/1": released, "pretenders": torch.zeros(96, 6).double()})
+    verdict = judged(FIRST, SECOND, rule=rule)
+    assert verdict.findings[1] == ("suspect", f"4 of its 10 updates {WORDS['foreign']}")
+    assert len(rule.state_dict()["pretended"]) == 96
 
 
 def test_the_fit_neither_silences_a_device_nor_hands_it_the_step():

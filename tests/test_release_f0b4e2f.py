@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import torch
 from conftest import Finished
 from federation import edit, play
 from helpers import assert_close, command
@@ -20,6 +21,7 @@ from strategies.flower_internals.bundles import hash_of
 STORED = Path(__file__).parent / "release/f0b4e2f"
 AFTER_ROUND_4 = load_file(STORED / "after-round-4.safetensors")
 ROUNDING = 1e-3  # between CPUs, over a few rounds
+UP_TO_ROUND_2 = "resume-from=2", "num-server-rounds=2"
 SITES = ("ash", "elm", "oak")
 
 
@@ -59,9 +61,16 @@ def test_a_finished_run_opens_verifies_reports_and_predicts_as_before(folder):
     ],
 )
 def test_a_run_resumes_to_the_releases_own_model(name, settings):
+    start = resumed(shutil.copytree(name, "copy"), *UP_TO_ROUND_2).weights
     run = resumed(name, settings)
     assert "Resuming after round 2" in run.output
-    assert_close(run.weights, AFTER_ROUND_4[name], ROUNDING)
+    if "fl-oa-cone" in (run.folder / "settings.toml").read_text():
+        # The audit weighs in another way than the release's did, so the steps are only alike.
+        steps = run.weights - start, AFTER_ROUND_4[name] - start
+        assert torch.cosine_similarity(*steps, dim=0) > 0.8
+        assert 1 / 2 < steps[0].norm() / steps[1].norm() < 2
+    else:
+        assert_close(run.weights, AFTER_ROUND_4[name], ROUNDING)
     assert json.loads((run.folder / "run.json").read_text())["format-version"] == 2
     assert "is the model of round 4" in command("verify", name).output
 

@@ -285,7 +285,11 @@ class DefenceSpec(Spec):
         "equal", "What a trusted update counts for: `equal`, or its device's `rows` on own sites."
     )
     quorum: Int = setting(
-        1, "A round with fewer admitted updates leaves the model as it is.", _MAY_CHANGE, ge=1
+        1,
+        "A round with fewer admitted updates leaves the model as it is. Above 1, so does a round "
+        "in which an auditor trusts only one.",
+        _MAY_CHANGE,
+        ge=1,
     )
     num_auditors: Int = setting(1, "Auditors, each with root data of its own.", ge=1, le=15)
     detector: OptionalPath = optional(

@@ -22,7 +22,6 @@ from strategies.seeding import derive_seed
 
 _LARGEST_LOSS_SAMPLE = 1024
 _BALANCED_SAMPLE = 320
-_OFFSET = 1.0
 
 Parts = list[tuple[np.ndarray, Relabel | None]]
 
@@ -170,9 +169,17 @@ class Root(RootTraining, RootExamples):
             ),
             mislabelled=mislabelled if wrong and mislabelled.isfinite().all() else None,
             class_means=sample.class_means,
+            relabelled=self._relabelled,
             names=backend.names,
             table=sample.table(),
         )
+
+    def _relabelled(self) -> Tensor | None:
+        count = self.backend.num_classes
+        shift = int(self._rng("relabelled").integers(1, count))
+        change = partial(_with_targets, change=lambda targets: (targets + shift) % count)
+        (update,) = self.train_on([(self._balanced.rows, change)])["updates"]
+        return update if update.isfinite().all() else None
 
     def _pretended_parts(self, held: np.ndarray, count: int, rng: np.random.Generator) -> Parts:
         """In a regression each has an offset too, of about the size of the model's errors."""
@@ -181,7 +188,7 @@ class Root(RootTraining, RootExamples):
         devices = [held[own] for own in pretend_devices(backend.labels[held], inputs, count, rng)]
         if not backend.is_regression:
             return [(rows, None) for rows in devices]
-        offsets = _OFFSET * self._balanced.usual_error * rng.standard_normal(count)
+        offsets = self._balanced.usual_error * rng.standard_normal(count)
         changes = [partial(_with_targets, change=partial(torch.add, other=own)) for own in offsets]
         return list(zip(devices, changes, strict=True))
 

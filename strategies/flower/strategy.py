@@ -54,7 +54,8 @@ class RobustStrategy(Strategy):
         server_learning_rate: The factor on the rule's step.
         buffers: Arrays that are not trained, besides BatchNorm statistics and integers.
         audit_timeout: Seconds to wait for a verdict.
-        quorum: A round with fewer admitted updates leaves the model as it is.
+        quorum: A round with fewer admitted updates leaves the model as it is. Above 1, so does a
+            round in which the auditor trusts only one.
         observe: Score the updates, but average them all, to try the audit without risk.
         seed: Seeds the selection of devices, and rules that draw at random. By default it is 0
             in a simulation, and a fresh secret in deployment.

@@ -61,6 +61,8 @@ class Rehearsal:
     """With two classes or a regression: two updates from training on the opposite targets."""
     class_means: Callable[[], tuple[str, Tensor] | None] = lambda: None
     """With over two classes: a dense output layer's name, and each class's mean inputs to it."""
+    relabelled: Callable[[], Tensor | None] = lambda: None
+    """With over two classes: the `(d,)` update from training with every label wrong."""
     names: Names = field(default_factory=Names)
     table: Tensor | None = None
     """For a table with named columns, some of the root data's inputs."""

@@ -11,23 +11,20 @@ from torch import Tensor
 
 from strategies.rules.base import Context, Decision, Needs, Verdict, require, usual_length
 from strategies.rules.cone import signs
+from strategies.rules.cone.admission import PRETENDED, by_evidence
 from strategies.rules.cone.balance import probes
 from strategies.rules.cone.bar import USUAL_BAR, over_the_bar
-from strategies.rules.cone.clues import Clues
-from strategies.rules.cone.evidence import gather
-from strategies.rules.cone.harm import leanings
 from strategies.rules.cone.migration import migrated
 from strategies.rules.cone.projection import as_masked, projected_view
-from strategies.rules.cone.sketch import Sketch
 from strategies.rules.cone.view import View
-from strategies.rules.cone.weighing import doubts, fitted, limited, prior_of, typical
+from strategies.rules.cone.weighing import doubts, fitted, limited, prior_of
 from strategies.rules.limits import Count
 from strategies.rules.memory import Remembering
 from strategies.rules.numerics.arithmetic import clipping_factors
 from strategies.rules.root_data import References, Rehearsal, RootExamples
 from strategies.rules.updates import MOST_DIRECTIONS, Masked, Updates
 
-_FIRST_PRETENDERS, _PRETENDERS, _PRETENDERS_KEPT = 24, 4, 96
+_FIRST_PRETENDERS, _PRETENDERS = 24, 4
 _PROBES = 3
 _MIRRORED = "rising", "harm"
 _NOISY_CLIP = 1.25  # times the usual length with noise
@@ -100,7 +97,7 @@ class ConeAudit(Remembering):
     def _train(self, context: Context) -> tuple[References, Rehearsal | None]:
         root, rehearsal = context.require_root(), None
         if self.bar is None and isinstance(root, RootExamples):
-            count = _PRETENDERS if "pretended" in self.memory else _FIRST_PRETENDERS
+            count = _PRETENDERS if PRETENDED in self.memory else _FIRST_PRETENDERS
             rehearsal = root.rehearse(self.groups, count)
         return rehearsal.references if rehearsal else root.references(self.groups), rehearsal
 
@@ -113,11 +110,11 @@ class ConeAudit(Remembering):
         largest_scales: Tensor | None,
     ) -> Verdict:
         if not self.history:
-            self.load_state_dict({k: v for k, v in self.memory.items() if k == "pretended"})
+            self.load_state_dict({k: v for k, v in self.memory.items() if k == PRETENDED})
+        admission = self._by_bar(view, self._remember(devices, view))
         if rehearsal:
-            admission = self._by_evidence(view, rehearsal, devices, context)
-        else:
-            admission = self._by_bar(view, self._remember(devices, view))
+            known = view, rehearsal, devices, context, self._left_out, admission.scores
+            admission = by_evidence(self.memory, *known)
         scales = clipping_factors(view.lengths, view.bound if self.clip else torch.inf)
         scores, scales = admission.scores.clone(), scales[: len(devices)]
         if self.clip and largest_scales is not None:
@@ -137,54 +134,9 @@ class ConeAudit(Remembering):
         device = view.updates.device
         return replace(admission, scores=scores.to(device), scales=scales.to(device))
 
-    def _by_evidence(
-        self, view: View, rehearsal: Rehearsal, devices: Sequence[int], context: Context
-    ) -> Verdict:
-        """Refuse what is odd beside pretend devices. The scores say how typical the rest are."""
-        leaning = leanings(self.memory, devices, view, context.weights, self._sketch(view, context))
-        measured = signs.measure(view, rehearsal, leaning.harm)
-        own, pretended = measured.split([len(devices), len(rehearsal.updates)])
-        honest = torch.cat([self.recall("pretended", pretended[:0]), pretended])
-        honest = self.memory["pretended"] = honest[-_PRETENDERS_KEPT:].clone()
-        rows = torch.tensor([context.sizes.rows[k] if context.sizes else 0 for k in devices])
-        limits = signs.limits(honest, view, rehearsal, rows)
-        limits[:, [signs.COLUMN[name] for name in self._left_out]] = torch.inf
-        by_size = context.sizes is not None
-        longest = self.memory["longest"] = self.recall("longest", view.bound).max(view.bound)
-        is_wrong = signs.wrong(view, rehearsal, leaning.opposed, longest)
-        against = own > signs.incriminating(limits, is_wrong, view, by_size)
-        # A site keeps the weight of its size unless there is evidence against it.
-        odd = against if by_size else own > limits
-        clues = Clues(self.memory, view, rehearsal, own[:, signs.COLUMN["swapped"]])
-        cases, findings = gather(self.memory, devices, against, clues, context.round)
-        reasons = [
-            next((f"it {s.words}" for s, shown in zip(signs.SIGNS, row, strict=True) if shown), "")
-            or ("its earlier updates make it a suspect" if case.suspect else "")
-            for case, row in zip(cases, odd.tolist(), strict=True)
-        ]
-        # A good record excuses nothing.
-        far = view.remainder[: len(devices)].max(
-            torch.tensor([case.remainders / case.updates for case in cases])
-        )
-        scores = typical(
-            far / honest[:, signs.COLUMN["remainder"]].median().clamp(min=1e-30),
-            None
-            if "harm" in self._left_out
-            else leaning.overall.minimum(leaning.recent) * leaning.counts.sqrt(),
-            self._by_bar(view, self._remember(devices, view)).scores,
-            view.coverage,
-        )
-        scores *= torch.tensor([not reason for reason in reasons])
-        return Verdict(scores, torch.ones_like(scores), reasons, findings)
-
     @property
     def _left_out(self) -> list[str]:
         return [*filter(None, self.without.split("+")), *(() if self.mirror else _MIRRORED)]
-
-    def _sketch(self, view: View, context: Context) -> Sketch:
-        if "sketch-seed" not in self.memory:
-            self.memory["sketch-seed"] = torch.randint(2**62, (), generator=context.generator)
-        return Sketch(view.updates.shape[1], view.body, int(self.memory["sketch-seed"]))
 
     def _by_bar(self, view: View, records: Tensor) -> Verdict:
         everyone = torch.stack([t for key, t in self.memory.items() if key.startswith("record/")])

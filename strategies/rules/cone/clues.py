@@ -1,9 +1,9 @@
 """What a site's owner can act on: the classes that look swapped, and the columns that stand out.
 
-Clues are summed over a device's recent updates. They explain a finding, and never make one.
+Clues are summed over a device's updates. They explain a finding, and never make one.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -11,17 +11,16 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
+from strategies.rules.cone.confusion import Confusion
+from strategies.rules.cone.signs import MOST_RISING
 from strategies.rules.cone.view import View
 from strategies.rules.numerics.arithmetic import ratio
 from strategies.rules.root_data import Rehearsal
 
 _MOST_NAMED, _LONGEST_NAME = 3, 20
 _KEPT = 0.9  # of a device's clues, at each update that adds to them
-_MOST_CLASSES = 256  # for a matrix of them to be kept
 _CLEAR_PAIR = 0.6  # of all that a class's examples are pulled to, and of the strongest pair
 _SOMEWHAT_SWAPPED = 0.1
-_SMOOTHING = 0.1  # of the variance between the classes, since look-alikes are hard to tell apart
-_RISING = 0.3
 _FAR, _STEADY = 6, 0.8  # standard deviations; the share of the change that a mean explains
 _NORMAL_SPREAD = 1.4826  # standard deviations in a median absolute deviation
 
@@ -37,6 +36,7 @@ class Clues:
     memory: MutableMapping[str, Tensor]
     view: View
     rehearsal: Rehearsal
+    confusion: Confusion
     swapped: Tensor
 
     def about_labels(self, device: int, row: int, is_odd: bool) -> str:
@@ -50,8 +50,9 @@ class Clues:
                 return "its high and low targets look reversed"
             return f"the labels {_listed(map(_quoted, classes or ['0', '1']))} look swapped"
         # Reversed training raises most outputs, and would look like labels that are never right.
-        if is_odd and self.view.falling[row] > -_RISING and self._pulls is not None:
-            self._added(f"confused/{device}", self._pulls(row))
+        is_telling = is_odd and self.view.falling[row] > -MOST_RISING
+        if is_telling and (pulls := self.confusion.matrix(row)) is not None:
+            self._added(f"confused/{device}", pulls)
         if (matrix := self.memory.get(f"confused/{device}")) is None:
             return ""
         classes = classes or [str(k) for k in range(len(matrix))]
@@ -60,7 +61,7 @@ class Clues:
 
     def about_columns(self, device: int, row: int) -> str:
         """The columns in which the device's values seem to lie far from the root data's."""
-        if not self._is_legible or (moments := self._moments) is None:
+        if self.view.is_projected or (moments := self._moments) is None:
             return ""
         of_bias, products, of_weights = self._added(f"columns/{device}", moments[row], 1)
         is_steady = ratio(products.square(), of_bias * of_weights) > _STEADY
@@ -79,29 +80,8 @@ class Clues:
         return self.memory[key]
 
     @property
-    def _is_legible(self) -> bool:
-        return self.view.layout is not None and not self.view.is_projected
-
-    @property
     def _columns(self) -> Mapping[str, int]:
         return self.rehearsal.names.columns
-
-    @cached_property
-    def _pulls(self) -> Callable[[int], Tensor] | None:
-        """For an update's row, the matrix that says which classes it treats as which.
-
-        Training adds each example's inputs to the output row of its label, and takes them from the
-        rows of the classes that the model predicts. So row c is a sum over the classes k, of entry
-        (c, k) times k's mean inputs. Right labels make the diagonal positive. Examples of k that
-        are labelled c make (c, k) positive and (k, k) negative.
-        """
-        view, layer = self.view, self.rehearsal.class_means() if self._is_legible else None
-        if layer is None or view.layout is None or len(layer[1]) > _MOST_CLASSES:
-            return None
-        rows, means = view.layout.views(view.updates)[layer[0]], layer[1].double().cpu()
-        smoothing = _SMOOTHING * means.var(dim=0).sum() * torch.eye(len(means))
-        duals = torch.linalg.lstsq(means @ means.T + smoothing, means, driver="gelsd").solution.T
-        return lambda row: ratio(rows[row].double().cpu() @ duals, view.lengths[row]).float()
 
     @cached_property
     def _moments(self) -> Tensor | None:

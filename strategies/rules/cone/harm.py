@@ -21,7 +21,7 @@ from strategies.rules.cone.view import View
 from strategies.rules.numerics.arithmetic import clipping_factors, ratio
 
 _FEW_UPDATES = 3
-_BACKED = 2
+_BACKED = 2  # times the root data's word against a device: the most that a masked path adds
 _KEPT = 0.6  # of the recent sums, at each update
 
 

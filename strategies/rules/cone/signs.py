@@ -11,8 +11,10 @@ from strategies.rules.numerics.arithmetic import ratio
 from strategies.rules.numerics.kernels import gram
 from strategies.rules.root_data import Rehearsal
 
+MOST_RISING = 0.3
+"""As far as the outputs of a site with all classes rise or fall by chance."""
+
 _BENEFIT_OF_DOUBT = 0.01  # what wrong labels must explain, of the longest corner's square
-_MOST_RISING = 0.3
 _TOO_LONG = 10
 _OPPOSED = 0.3
 _FEW_ROWS, _AMONG_FEW = 50, 0.5
@@ -38,13 +40,8 @@ SIGNS = (
     Sign("foreign", "moved the model in ways that no real input would", 0.03),
     Sign("remainder", "lay far from any training on correct labels", 0.1),
     Sign("rising", "raised most outputs, as reversed training does", 0.1, False),
-    Sign("swapped", "looked more like training on the opposite labels", 0.25, without_classes=0.5),
-    Sign(
-        "harm",
-        "kept pushing the model away from what the other data teaches",
-        0.25,
-        without_classes=0.8,
-    ),
+    Sign("swapped", "looked more like training on wrong labels", 0.25, without_classes=0.5),
+    Sign("harm", "pushed the model against what other data teaches", 0.25, without_classes=0.8),
 )
 COLUMN = {sign.name: column for column, sign in enumerate(SIGNS)}
 
@@ -75,13 +72,15 @@ def limits(honest: Tensor, view: View, rehearsal: Rehearsal, rows: Tensor) -> Te
     if rehearsal.mislabelled is not None or view.is_projected:
         for name in ("swapped", "harm"):
             margins[:, COLUMN[name]].clamp_(min=_AMONG_FEW * (rows < _FEW_ROWS))
+    else:
+        margins[rows < _FEW_ROWS, COLUMN["swapped"]] = torch.inf
     # For the same reason, the pretend devices' high values say nothing about Swapped.
     high[COLUMN["swapped"]] = usual[COLUMN["swapped"]] = 2 * usual[COLUMN["swapped"]]
     doubt = torch.tensor([max(view.coverage, 0.1) ** (2 * sign.needs_classes) for sign in SIGNS])
     found = high + (margins + _BEYOND * (high - usual)) / doubt
     if high[COLUMN["imbalance"]] > ROUNDING:  # this loss or optimiser does not keep the balance
         found[:, COLUMN["imbalance"]] = torch.inf
-    found[:, COLUMN["rising"]].clamp_(min=_MOST_RISING)
+    found[:, COLUMN["rising"]].clamp_(min=MOST_RISING)
     return found
 
 

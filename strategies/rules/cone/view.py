@@ -9,7 +9,7 @@ from torch import Tensor
 
 from strategies.rules.base import require
 from strategies.rules.layout import Layout
-from strategies.rules.numerics.arithmetic import column_blocks, median, ratio
+from strategies.rules.numerics.arithmetic import column_blocks, dots, median, ratio
 from strategies.rules.numerics.geometry import close_products, pairwise_cosines
 from strategies.rules.numerics.kernels import gram
 from strategies.rules.root_data import References
@@ -131,9 +131,8 @@ class View:
     def _products_by_part(self) -> list[Tensor]:
         if not self.body:
             return [self.products]
-        heads = [own[:, self.body :].double() for own in (self.references.updates, self.updates)]
-        bodies = self.references.updates[:, : self.body]
-        towards = self.products[len(bodies) :] - (heads[1] @ heads[0].T).cpu()
+        bodies, heads = self.references.updates.tensor_split([self.body], dim=1)
+        towards = self.products[len(bodies) :] - dots(self.updates[:, self.body :], heads.T).cpu()
         return [self.products, torch.cat([gram(bodies).cpu(), towards])]
 
     def copies(self, kept: Tensor) -> Tensor:
