@@ -27,16 +27,19 @@ class Camouflaged(Attack):
         payload: `ascent` climbs the loss on their own data, `reversed` undoes the honest mean,
             and `wrong-labels` is training on those.
         cover: The factor on what stays of the real update.
+        disguise: The factor on the rest of it, which makes their payloads look less alike.
         wake: The first round in which it strikes. Until then it builds a record.
     """
 
     payload: str = "ascent"
     cover: float = 1.0
+    disguise: float = 0.0
     wake: int = 1
 
     def __post_init__(self) -> None:
         require(self.payload in _PAYLOADS, f"payload must be one of {', '.join(_PAYLOADS)}")
         require(min(self.cover, self.wake) > 0, "cover and wake must be above 0")
+        require(self.disguise >= 0, "disguise must be at least 0")
         self.load_state_dict({})
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
@@ -61,7 +64,8 @@ class Camouflaged(Attack):
             found[..., body] = rows[..., body] - rows[..., body] @ basis @ basis.T
             return found
 
-        covers, length = self.cover * (own - unseen(own)), own.norm(dim=1).median()
+        rest, length = unseen(own), own.norm(dim=1).median()
+        covers = self.cover * (own - rest) + self.disguise * rest
         payload = unit(unseen(self._aim(insider, own, honest)))
         for _ in range(_ASCENT_STEPS if self.payload == "ascent" else 0):
             step = torch.cat([covers + self._ratio * length * payload, honest]).mean(dim=0)

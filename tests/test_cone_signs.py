@@ -192,6 +192,16 @@ def test_the_fit_leaves_no_round_to_one_device(count, most):
     assert verdict.weights[0] == pytest.approx(most)
 
 
+def test_devices_with_a_common_payload_share_one_vote():
+    # Each remainder is 0.8 of its update. Their cosine, beside a slight one of 0.1, is 0.64 / 0.65.
+    rows = torch.stack([FIRST, SECOND, THIRD]) * 0.6 + 0.8 * torch.stack([BESIDE, BESIDE, UNREAL])
+    references = Rehearsed().references(20)
+    view = View.of(references, LAYOUT, torch.cat([references.updates, rows]))
+    shared = 1 + (0.64 / 0.65 - 0.3) / 0.7
+    assert_close(view.accomplices(torch.arange(3)), [shared, shared, 1])
+    assert view.copies(torch.arange(3)).tolist() == [1, 1, 1]
+
+
 def test_evidence_of_format_version_1_goes_on_counting():
     # Of 9 updates 5 were odd: 4 foreign and 1 reversed. The evidence stands at its most.
     released = torch.tensor([9, 5, 0, 13.8, 1, 0, 4, 0, 0, 1, 0], dtype=torch.float64)

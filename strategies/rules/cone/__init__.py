@@ -120,7 +120,8 @@ class ConeAudit(Remembering):
         if self.clip and largest_scales is not None:
             scales = scales.minimum(largest_scales)
         if len(kept := scores.nonzero()[:, 0]):
-            prior = prior_of(view, kept, scores, scales)
+            copies = view.accomplices(kept) if rehearsal else view.copies(kept)
+            prior = prior_of(view, kept, copies, scores, scales)
             if sizes := context.sizes:
                 own = doubts(view, prior)
                 weights, factors = sizes.weigh([devices[k] for k in kept.tolist()], own)
@@ -128,7 +129,7 @@ class ConeAudit(Remembering):
             else:
                 weights = fitted(view, kept, prior, scales, self.fit_steps, context)
                 weights = (
-                    limited(weights, prior, view, kept, len(devices)) if rehearsal else weights
+                    limited(weights, prior, view, copies, len(devices)) if rehearsal else weights
                 )
             scores[kept] = weights
         device = view.updates.device

@@ -17,6 +17,8 @@ from strategies.rules.root_data import References
 _ENOUGH_EXAMPLES = 5  # for a class to count as covered by the root data
 _SHARE_OF_STAND_INS = 0.4
 _COPY = 0.99  # the cosine above which two updates are one vote
+_ALIKE = 0.3  # the cosine of two remainders from which on they begin to share a vote
+_SLIGHT = 0.1  # of an update: a remainder so short has no direction
 _RIDGE = 1e-6  # references can be parallel, or zero
 _SMOOTHING = 0.01
 _LONG = 1e3
@@ -138,6 +140,25 @@ class View:
     def copies(self, kept: Tensor) -> Tensor:
         """For each of the `kept` rows, how many of them are nearly the same."""
         return (self.cosines[kept][:, kept] > _COPY).sum(dim=1).clamp(min=1)
+
+    def accomplices(self, kept: Tensor) -> Tensor:
+        """The same as `copies`, but rows also count in part if their remainders point the same way.
+
+        Honest devices' remainders mostly cancel in the mean. A common payload does not, however
+        well each device hides it behind its own training.
+        """
+        g, cosines, lengths = (
+            self.products.shape[1],
+            self.cosines[kept][:, kept],
+            self.lengths[kept],
+        )
+        if isinstance(self.blur, Tensor) or g + len(self.lengths) >= _MANY:  # no exact cosines
+            return self.copies(kept)
+        towards = ratio(self.products[g:][kept], lengths[:, None])
+        outside = cosines - towards @ torch.linalg.pinv(self.products[:g], rtol=1e-8) @ towards.T
+        norms = (outside.diagonal().clamp(min=0) + _SLIGHT**2).sqrt()
+        alike = (outside / norms / norms[:, None] - _ALIKE) / (1 - _ALIKE)
+        return alike.clamp(0, 1).maximum(cosines > _COPY).sum(dim=1).clamp(min=1)
 
 
 def cone_shares(between: Tensor, towards: Tensor) -> Tensor:

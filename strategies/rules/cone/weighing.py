@@ -27,11 +27,11 @@ def typical(far: Tensor, leads: Tensor | None, over_bar: Tensor, coverage: float
     return near**covered * (over_bar + (1 - over_bar) * covered)
 
 
-def prior_of(view: View, kept: Tensor, scores: Tensor, scales: Tensor) -> Tensor:
+def prior_of(view: View, kept: Tensor, copies: Tensor, scores: Tensor, scales: Tensor) -> Tensor:
     """The weights of the `kept` updates before the fit, if all devices count the same."""
     # Wrong labels make long updates, which is the only sign of them in uncovered classes.
     short = _COVERAGE_POWER * (1 - view.coverage) * scales[kept].clamp(min=1e-30).log()
-    return (short - view.copies(kept).log() + scores[kept].log()).softmax(0)
+    return (short - copies.log() + scores[kept].log()).softmax(0)
 
 
 def doubts(view: View, prior: Tensor) -> Tensor:
@@ -51,13 +51,13 @@ def fitted(
     return torch.lerp(prior, best, view.coverage**_COVERAGE_POWER)
 
 
-def limited(weights: Tensor, prior: Tensor, view: View, kept: Tensor, count: int) -> Tensor:
+def limited(weights: Tensor, prior: Tensor, view: View, copies: Tensor, count: int) -> Tensor:
     """Clamp each weight between an eighth of an even share of `count` and twice its prior.
 
     So the fit cannot silence a device, or give it the whole step.
     """
-    least = _LEAST * view.coverage**_COVERAGE_POWER / count / view.copies(kept).double()
-    most = (_MOST * prior.clamp(min=1 / len(kept))).clamp(max=_LARGEST.get(len(kept), 0.5))
+    least = _LEAST * view.coverage**_COVERAGE_POWER / count / copies.double()
+    most = (_MOST * prior.clamp(min=1 / len(prior))).clamp(max=_LARGEST.get(len(prior), 0.5))
     return within(weights, least, most)
 
 
