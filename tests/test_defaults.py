@@ -30,7 +30,7 @@ BENCHMARK, OWN, SITES = (
     ("none", "fl-oa-cone", 1),
 )
 BY_SITE = "dataset=t.csv", "label=label", "site-column=clinic", "root-size=30"
-OF_DEFAULTS = "speakers", "survival"  # the sweeps that measure those defaults
+OF_DEFAULTS = "cone-people", "speakers", "survival"  # the sweeps that measure those defaults
 
 
 def chosen(settings):

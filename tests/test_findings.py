@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 from collections import defaultdict
 
 import numpy as np
@@ -95,6 +96,8 @@ def test_the_attackers_are_the_suspects(floa, attack):
         ("False", "ok"),
     }
     assert (run.summary["attackers-suspected"], run.summary["honest-suspected"]) == (1, 0)
+    pairs = re.findall(r"'(\d)' as '(\d)'", " ".join(row["why"] for row in rows))
+    assert {int(own) + int(label) for own, label in pairs} == ({9} if "label" in attack else set())
     assert "Devices: 10 ok, 0 unclear, 10 suspect" in run.output
     assert next(row["why"] for row in rows if row["finding"] == "suspect") in run.output
 

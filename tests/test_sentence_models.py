@@ -239,6 +239,8 @@ def test_the_manuals_recipe_gets_our_predictions_from_plain_peft(pooling, layers
 @pytest.mark.parametrize("is_finished", [True, False])
 def test_a_run_of_the_release_keeps_the_plain_mean_of_64_tokens(is_finished):
     shutil.copytree(PROJECT / "tests/release/f0b4e2f", ".", dirs_exist_ok=True)
+    plain = Path(shutil.copytree("lora", "plain"))
+    command("run", f"output-dir={plain}", "resume=true", "num-server-rounds=4")
     write_modules(BERT, {"pooling_mode": "cls"}, "Normalize")
     write_prompts(BERT, "a", a="a prefix ")
     if is_finished:
@@ -251,7 +253,7 @@ def test_a_run_of_the_release_keeps_the_plain_mean_of_64_tokens(is_finished):
     done = command("run", "output-dir=lora", "resume=true", "num-server-rounds=4")
     run = Finished(done.exit_code, done.output, Path("lora"))
     assert "Resuming after round 2" in run.output
-    assert_close(run.weights, load_file("after-round-4.safetensors")["lora"], 1e-3)
+    assert_close(run.weights, Finished(0, "", plain).weights, 1e-3)
     about = json.loads(Path("lora/schema.json").read_text())["preprocessing"]["backbone"]
     assert about.get("longest", 64) == 64
     steps = json.loads(Path("lora/adapter/embedding.json").read_text())

@@ -73,7 +73,7 @@ def test_a_file_each_is_the_same_as_a_column_however_each_site_saves_it(floa, fi
     run = floa(f"sites={files}", *CALM)
     assert torch.equal(run.weights, by_column.weights)
     assert pd.read_csv(run.folder / "devices.csv")["name"].tolist() == CLINICS
-    assert "2  Zürich" in run.output
+    assert "At Zürich, on" in run.output
 
 
 def test_odd_sites_are_named_and_the_others_train(floa, files):

@@ -62,7 +62,7 @@ class BalancedSample:
         inputs = self._subject.layer_inputs(self._subject.inputs, names).get(names[0])
         if inputs is None or len(inputs) != len(self.rows) or not inputs.isfinite().all():
             return None
-        members = torch.nn.functional.one_hot(self._labels, count).to(inputs)
+        members = (self._labels[:, None] == torch.arange(count, device=inputs.device)).to(inputs)
         return names[0], members.T @ inputs / members.sum(dim=0).clamp(min=1)[:, None]
 
     def table(self) -> Tensor | None:

@@ -20,6 +20,7 @@ from strategies.rules.root_data import Rehearsal
 _MOST_NAMED, _LONGEST_NAME = 3, 20
 _KEPT = 0.9  # of a device's clues, at each update that adds to them
 _CLEAR_PAIR = 0.6  # of all that a class's examples are pulled to, and of the strongest pair
+_NEARLY_ALL = 0.9
 _SOMEWHAT_SWAPPED = 0.1
 _FAR, _STEADY = 6, 0.8  # standard deviations; the share of the change that a mean explains
 _NORMAL_SPREAD = 1.4826  # standard deviations in a median absolute deviation
@@ -51,6 +52,8 @@ class Clues:
             return f"the labels {_listed(map(_quoted, classes or ['0', '1']))} look swapped"
         # Reversed training raises most outputs, and would look like labels that are never right.
         is_telling = is_odd and self.view.falling[row] > -MOST_RISING
+        # Or it is short, being a mixture of classes. Wrong labels make long updates.
+        is_telling = is_telling and self.view.lengths[row] > self.view.bound
         if is_telling and (pulls := self.confusion.matrix(row)) is not None:
             self._added(f"confused/{device}", pulls)
         if (matrix := self.memory.get(f"confused/{device}")) is None:
@@ -112,6 +115,8 @@ def _pairs(matrix: Tensor) -> Iterator[tuple[int, int]]:
     gains, labels = matrix.max(dim=0)
     strengths = gains.minimum(-matrix.diagonal())
     is_clear = gains > _CLEAR_PAIR * matrix.topk(3, dim=0).values.clamp(min=0).sum(dim=0)
+    # A wrong label gains at least what the right one loses. Reversed training spreads that loss.
+    is_clear &= gains > _NEARLY_ALL * -matrix.diagonal()
     least = _CLEAR_PAIR * max(float(strengths.max()), float(matrix.diagonal().max()), 0)
     for k in strengths.argsort(descending=True).tolist():
         if is_clear[k] and strengths[k] > least:

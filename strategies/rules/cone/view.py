@@ -19,6 +19,7 @@ _SHARE_OF_STAND_INS = 0.4
 _COPY = 0.99  # the cosine above which two updates are one vote
 _ALIKE = 0.3  # the cosine of two remainders from which on they begin to share a vote
 _SLIGHT = 0.1  # of an update: a remainder so short has no direction
+_FEW_WEIGHTS = 100  # with fewer, remainders point the same way by chance
 _RIDGE = 1e-6  # references can be parallel, or zero
 _SMOOTHING = 0.01
 _LONG = 1e3
@@ -153,6 +154,8 @@ class View:
             self.lengths[kept],
         )
         if isinstance(self.blur, Tensor) or g + len(self.lengths) >= _MANY:  # no exact cosines
+            return self.copies(kept)
+        if self.updates.shape[1] < _FEW_WEIGHTS:
             return self.copies(kept)
         towards = ratio(self.products[g:][kept], lengths[:, None])
         outside = cosines - towards @ torch.linalg.pinv(self.products[:g], rtol=1e-8) @ towards.T
