@@ -12,7 +12,7 @@ from helpers import QuadraticRoot, assert_close
 from strategies.rules import Context, Layout, build
 from strategies.rules.cone.signs import COLUMN, SIGNS, limits, measure
 from strategies.rules.cone.view import View
-from strategies.rules.root_data import Rehearsal, RootExamples
+from strategies.rules.root_data import References, Rehearsal, RootExamples
 from strategies.rules.sizes import Sizes
 
 LAYOUT = Layout(("hidden", "out.weight", "out.bias"), ((2, 4), (3, 2), (3,)))
@@ -195,8 +195,8 @@ def test_the_fit_leaves_no_round_to_one_device(count, most):
 def test_devices_with_a_common_payload_share_one_vote():
     # Each remainder is 0.8 of its update. Their cosine, beside a slight one of 0.1, is 0.64 / 0.65.
     rows = torch.stack([FIRST, SECOND, THIRD]) * 0.6 + 0.8 * torch.stack([BESIDE, BESIDE, UNREAL])
-    references = Rehearsed().references(20)
-    view = View.of(references, LAYOUT, torch.cat([references.updates, rows]))
+    rows = torch.nn.functional.pad(torch.cat([Rehearsed().classes, rows]), (0, 100))
+    view = View.of(References(rows[:3], torch.full((3,), 30)), None, rows)
     shared = 1 + (0.64 / 0.65 - 0.3) / 0.7
     assert_close(view.accomplices(torch.arange(3)), [shared, shared, 1])
     assert view.copies(torch.arange(3)).tolist() == [1, 1, 1]
