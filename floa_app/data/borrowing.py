@@ -31,9 +31,9 @@ def borrowed(
     if examples is not None and len(devices) >= _FEWEST_SITES:
         inputs = examples.inputs_at(from_numpy(rows[:_CHECKED]).to(examples.targets.device))
         doubted = contradicted(inputs, examples.targets[rows[:_CHECKED]], owners[:_CHECKED])
-        is_doubted = np.isin(owners, doubted)
-        lent = ~(is_doubted & np.isin(labels[rows], labels[rows[~is_doubted]]))
         if doubted:
+            is_doubted = np.isin(owners, doubted)
+            lent = ~(is_doubted & np.isin(labels[rows], labels[rows[~is_doubted]]))
             rows, _ = _in_turn([rows[lent & (owners == k)] for k in set(owners)], labels, rng)
     return np.sort(rows[:size])
 

@@ -99,8 +99,10 @@ def gather(
         case = Evidence.of(memory.get(f"case/{device}"))
         cases.append(case := case.after(signs, float(view.remainder[row]), round_))
         memory[f"case/{device}"] = case.stored()
-        labels = clues.about_labels(device, row, any(signs)) if case.weight else ""
-        if not case.weight:
+        if case.weight:
+            labels = clues.about_labels(device, row, any(signs))
+        else:
+            labels = ""
             clues.forget_labels(device)
         columns, (kind, why) = clues.about_columns(device, row), case.finding(view.coverage)
         words = (

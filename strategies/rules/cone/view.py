@@ -148,15 +148,11 @@ class View:
         Honest devices' remainders mostly cancel in the mean. A common payload does not, however
         well each device hides it behind its own training.
         """
-        g, cosines, lengths = (
-            self.products.shape[1],
-            self.cosines[kept][:, kept],
-            self.lengths[kept],
-        )
-        if isinstance(self.blur, Tensor) or g + len(self.lengths) >= _MANY:  # no exact cosines
+        g = self.products.shape[1]
+        are_cosines_rough = isinstance(self.blur, Tensor) or g + len(self.lengths) >= _MANY
+        if are_cosines_rough or self.updates.shape[1] < _FEW_WEIGHTS:
             return self.copies(kept)
-        if self.updates.shape[1] < _FEW_WEIGHTS:
-            return self.copies(kept)
+        cosines, lengths = self.cosines[kept][:, kept], self.lengths[kept]
         towards = ratio(self.products[g:][kept], lengths[:, None])
         outside = cosines - towards @ torch.linalg.pinv(self.products[:g], rtol=1e-8) @ towards.T
         norms = (outside.diagonal().clamp(min=0) + _SLIGHT**2).sqrt()
