@@ -25,11 +25,11 @@ from floa_app.support.processes import is_listening
 pytestmark = pytest.mark.deployment
 
 
-def wait_until(condition, what, timeout=200):
+def wait_until(condition, what, timeout=200, pause=0.2):
     deadline = time.monotonic() + timeout
     while not condition():
         assert time.monotonic() < deadline, f"timed out waiting until {what}"
-        time.sleep(0.2)
+        time.sleep(pause)
 
 
 def is_alive(process):
@@ -108,7 +108,9 @@ def test_the_guides_commands_train_a_model(sandbox, tmp_path):
 
 
 def test_strangers_unapproved_code_second_starts_and_a_killed_server(federation, sandbox):
-    f = federation("num-devices=2", "num-server-rounds=2", "strategy=fedavg", "trainer=fl-oa")
+    last = 40  # a round takes a fraction of a second, and the kill must come before the end
+    settings = "num-devices=2", "strategy=fedavg", "trainer=fl-oa", "alpha=10"
+    f = federation(*settings, f"num-server-rounds={last}")
     (f.folder / "device-1/approved-apps.txt").write_text("0" * 64)
     shutil.copytree(
         f.folder / "device-0", f.folder / "stranger", ignore=shutil.ignore_patterns("node.key")
@@ -148,7 +150,7 @@ def test_strangers_unapproved_code_second_starts_and_a_killed_server(federation,
         assert (second.exit_code > 0, cause in second.output) == (True, True)
 
     f.wait_for("device-0", "ROUND 2")
-    committed = (f.run.folder / "audit.jsonl").read_bytes()
+    committed = b"".join((f.run.folder / "audit.jsonl").read_bytes().splitlines(True)[:2])
     children = psutil.Process(f.running["server"].pid).children(recursive=True)
     f.kill("server")
     wait_until(lambda: not any(map(is_alive, children)), "the server's children have ended")
@@ -156,12 +158,14 @@ def test_strangers_unapproved_code_second_starts_and_a_killed_server(federation,
     f.start("server")
     assert f.running["server"].wait(200) == 0, f.log("server")
 
-    assert "Resuming after round 1" in f.log("server")
+    killed = int(re.search(r"Resuming after round (\d+)", f.log("server"))[1])
+    assert 1 <= killed < last
     assert (f.run.folder / "audit.jsonl").read_bytes().startswith(committed)
     assert refusals(f.run, 1).keys() == {1}
     assert "not in approved-apps.txt" in f.log("device-1")
     assert "Revoked device-1" in f.log("server")
-    assert [(n["selected"], n["admitted"]) for n in f.run.lines("metrics")] == [(2, 1), (1, 1)]
+    counts = [(line["selected"], line["admitted"]) for line in f.run.lines("metrics")]
+    assert counts == [(2, 1)] * killed + [(1, 1)] * (last - killed)
     assert verify(f.run.folder)[0] == 0
     f.kill(*f.running)
     wait_until(lambda: not any(map(is_alive, sandbox.processes())), "nothing is left running")
@@ -220,8 +224,15 @@ def test_a_private_federation_with_noise_outlives_kills_in_mid_round(federation)
             account = json.loads((f.folder / "device-0/privacy-account.json").read_text())
             return account["spent"][0]["steps"]
 
-    wait_until(lambda: steps_paid() == 10, "a device has paid for round 2")
-    children = psutil.Process(f.running["server"].pid).children(recursive=True)
+    wait_until(steps_paid, "a device has paid for round 1", pause=0.01)
+    auditor, children = (
+        psutil.Process(f.running[name].pid).children(recursive=True)
+        for name in ("auditor-0", "server")
+    )
+    wait_until(lambda: steps_paid() == 10, "a device has paid for round 2", pause=0.005)
+    for process in (*auditor, *children):  # at once, since a round can be over in half a second
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
     f.kill("server", "auditor-0")
     wait_until(lambda: not any(map(is_alive, children)), "the server's children have ended")
     wait_until(lambda: not is_listening(Party(f.folder / "auditor-0").config.port), "it ends")
