@@ -25,9 +25,10 @@ from floa_app.simulation.adversary import Adversary
 from floa_app.training.state import MemoryStore
 from strategies.audit.auditor import Auditor
 from strategies.audit.judge import Judge
+from strategies.private import length_check
 from strategies.private.auditor import STRETCH
 from strategies.private.keystream import repeatable_seed
-from strategies.private.measuring import SKETCHES, measure
+from strategies.private.measuring import measure
 from strategies.private.protocol import Private
 from strategies.private.sealing import Occasion
 from strategies.private.shares import LENGTH, Masker, rounded, unmasked
@@ -47,7 +48,7 @@ class Parties:
     """Devices that have masked their updates, and an auditor that has trained."""
 
     rule: str
-    shares: Mapping[int, Packet]
+    shares: Mapping[int, Reply]
     classes: Tensor
     auditing: list[float] = field(default_factory=list)
     memory: MemoryStore = field(default_factory=MemoryStore)
@@ -80,13 +81,13 @@ class Parties:
 
 
 def cost(_: str) -> None:
-    key, model = PROTOCOL.keys, GlobalModel.of({"w": torch.zeros(SIZE)})
+    model = GlobalModel.of({"w": torch.zeros(SIZE)})
     classes = torch.randn(CLASSES, SIZE)
     updates = torch.rand(COUNT, CLASSES) @ classes + torch.randn(COUNT, SIZE)
-    mask = partial(Masker(key.public_key()).mask, occasion=Occasion("", 1, model))
-    shares = {k: mask(update, device=k) for k, update in enumerate(updates)}
+    encode = PROTOCOL.encoder(1, model)
+    shares = {k: encode(update, {}, k) for k, update in enumerate(updates)}
     mean = seconds(partial(torch.matmul, torch.rand(COUNT), updates))
-    compare("a weighted mean", mean, "masking one", seconds(lambda: mask(updates[0], device=0)))
+    compare("a weighted mean", mean, "masking one", seconds(lambda: encode(updates[0], {}, 0)))
     for rule in ("fedavg", "fltrust", "fl-oa-cone"):
         parties = Parties(rule, shares, classes)
         play = partial(play_round, Server(Judge(build(rule), protocol=PROTOCOL)), parties, 1, model)
@@ -104,11 +105,19 @@ def cost(_: str) -> None:
 def passing(_: str) -> None:
     size, stretches = 3000, (1, 1.1, 1.2, 1.25, 1.3, 1.4, 1.5, 2)
     shapes = {"dense": torch.randn(size), "two values": torch.eye(2, size).sum(dim=0)}
-    print("Of 100,000 sketches, how many a share passes at these times the length:", stretches)
+    print("Of 20,000 sketches, how many a share passes at these times the length:", stretches)
     rows = np.stack([rounded(own, LENGTH, bytes(32)) for own in shapes.values()]).view(np.uint32)
     sketch = partial(measure, lambda k, at: rows[k, at], rows.shape, np.zeros((0, size), np.int16))
-    seen = np.array([np.linalg.norm(sketch(repeatable_seed(k)), axis=1) for k in range(100_000)])
-    for name, own in zip(shapes, seen.T / (LENGTH * SKETCHES**0.5), strict=True):
+
+    def lengths(seed: bytes) -> list[float]:
+        dealt, pad = length_check.deal(seed, seed), partial(length_check.padded, mask_seed=seed)
+        mixed = (
+            length_check.mixed(pad(own, sketch_seed=seed), dealt, seed) for own in sketch(seed)
+        )
+        return [length_check.length_of(own, seed, seed) for own in mixed]
+
+    seen = np.array([lengths(repeatable_seed(k)) for k in range(20_000)])
+    for name, own in zip(shapes, seen.T / LENGTH, strict=True):
         print(f"  {name}:", [int((stretch * own <= STRETCH).sum()) for stretch in stretches])
 
 
@@ -123,8 +132,9 @@ def stretching(data_dir: str) -> None:
             if isinstance(reply, Packet) and self.experiment.threats.misbehaves(round_, device):
                 update = unmasked(reply, occasion, device, key.secret_key())
                 values = rounded(update, int(stretch * LENGTH), key.draw(round_, device))
-                masker = Masker(key.public_key())
-                reply = masker.mask_values(values, float(update.norm()), occasion, device)
+                masker = Masker(key.public_key(), key.signing_key(device))
+                claim = float(update.norm()), occasion, device, key.draw("matrix", round_, device)
+                reply = masker.mask_values(values, *claim)
             yield device, reply
 
     def outcome(stretch: float, **settings: Any) -> str:

@@ -2,6 +2,8 @@
 
     python -m benchmarks.site_gains plain SPLIT...
     python -m benchmarks.site_gains flipped SPLIT... [--attack sign-flip]
+    python -m benchmarks.site_gains private SPLIT...
+    python -m benchmarks.site_gains noise SPLIT... --table ages
 
 A SPLIT is a folder with NAME_tr.csv and NAME_te.csv for each table, whose columns include `site`
 and `label`. `flipped` lets each site attack in turn, or the largest of many, and measures the
@@ -27,7 +29,7 @@ def run_on(train: Path, **more: Any) -> Any:
     """With only the four settings that name the data, and any `more`."""
     test = train.with_name(train.name.replace("_tr", "_te"))
     names = {"dataset": train, "test_dataset": test, "label": "label", "site_column": "site"}
-    return floa_app.run(**names, **more, progress=False)
+    return floa_app.run(**names | more, progress=False)
 
 
 def quality(result: Any, test: pd.DataFrame) -> float:
@@ -67,17 +69,39 @@ def flipped(train: Path, test: pd.DataFrame, attack: str) -> Iterator[dict[str, 
         yield found | {key: ours.summary[key] for key in keys}
 
 
+def private(train: Path, test: pd.DataFrame, attack: str) -> Iterator[dict[str, Any]]:
+    """The shared model of a private run, beside that of a clear one."""
+    ours, clear = (run_on(train, adapt=False, private=own) for own in (True, False))
+    left_out = any("leaves devices out" in own for own in ours.summary["warnings"])
+    found = {"private": quality(ours, test), "clear": quality(clear, test), "left-out": left_out}
+    yield found | {key: ours.summary[key] for key in ("rounds", "honest-suspected")}
+
+
+def noise(train: Path, test: pd.DataFrame, attack: str) -> Iterator[dict[str, Any]]:
+    """With ε = 8 and without. 200 training rows are taken from the sites, as public root data."""
+    rows = pd.read_csv(train)
+    root = rows.sample(200, random_state=0)
+    data = {"dataset": rows.drop(root.index), "root_dataset": root.drop(columns="site")}
+    noisy, clear = (run_on(train, **data, adapt=False, privacy_epsilon=own) for own in (8, 0))
+    found = {"noisy": quality(noisy, test), "clear": quality(clear, test)}
+    yield found | {key: noisy.summary[key] for key in ("epsilon", "honest-suspected")}
+
+
 def main() -> None:
+    parts = {own.__name__: own for own in (plain, flipped, private, noise)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["plain", "flipped"])
+    parser.add_argument("what", choices=parts)
     parser.add_argument("splits", nargs="+", type=Path)
     parser.add_argument("--attack", default="label-flip")
+    parser.add_argument("--table", default="*")
     given = parser.parse_args()
     warnings.simplefilter("ignore", UserWarning)
-    for train in (own for split in given.splits for own in sorted(split.glob("*_tr.csv"))):
+    for train in (
+        own for split in given.splits for own in sorted(split.glob(f"{given.table}_tr.csv"))
+    ):
         test = pd.read_csv(train.with_name(train.name.replace("_tr", "_te")))
         place = {"table": train.stem.removesuffix("_tr"), "split": train.parent.name}
-        for row in (plain if given.what == "plain" else flipped)(train, test, given.attack):
+        for row in parts[given.what](train, test, given.attack):
             print(json.dumps(place | row), flush=True)
 
 

@@ -7,9 +7,8 @@ import floa_app
 RUNS: dict[str, dict[str, Any]] = {
     "in the clear": {},
     "private": {"private": True},
-    # Masks still let the auditor rebuild a small device's examples. Noise limits what anyone can
-    # learn about one of a device's examples, from the model too.
-    "with noise too": {"private": True, "privacy_epsilon": 8, "privacy_clip": 2},
+    # Noise limits what anyone can learn about one of a device's examples, from the model too.
+    "with noise too": {"private": True, "privacy_epsilon": 8},
 }
 
 

@@ -1,103 +1,49 @@
-"""Rebuild a device's image from its clear update, and a root image in a private round.
+"""Rebuild root images from what the server of a private run sees, with and without its defence.
 
-A dense layer's row changes by its inputs, each times a number, and its bias by those numbers. So
-where only one image woke a unit, the row's change over the bias's change is that image.
+The auditor shows the server directions, which are updates from the root data. The attack is that
+of `benchmarks/leaks`, with averaging over rounds and low-rank denoising. It finds the images
+through noise as long as the directions. A private run trains on blends, and then it finds none.
 
-A private round masks the devices' updates, but shows the server the auditor's directions, which
-are updates from the root data. This is only the simplest attack: docs/threat-model.md has others.
-
-To listen in on the parties this uses internal names, which may change.
+`python -m benchmarks.leaks auditor` has the auditor's attack on the devices, by gradient matching.
+To listen in on the parties, both use internal names, which may change.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import cast
+import sys
+from pathlib import Path
 
 import torch
 from matplotlib.figure import Figure
-from torch import Tensor
 
-from floa_app.assembly.experiment import assemble
-from floa_app.settings.model import validate
-from floa_app.simulation.local_engine import InProcess
-from floa_app.training.state import MemoryStore
-from strategies.protocol.global_model import GlobalModel
-from strategies.protocol.packets import Packet, Reply
-from strategies.round import play_round
+sys.path.append(str(Path(__file__).parents[1]))
 
-VICTIM = 0
-SETTINGS = {
-    "strategy": "fl-oa-cone",
-    "attack": "none",
-    "fraction-train": 1,
-    "local-steps": 1,
-    "batch-size": 16,
-}
-UNTRIED = (
-    "Not tried here: by gradient matching, the auditor of a private round can rebuild a small "
-    "device's examples too."
-)
+from benchmarks.leaks.by_server import guesses
+from benchmarks.leaks.listening import listen, private_experiment
 
 
-@dataclass(frozen=True)
-class Tapped(InProcess):
-    heard: list[Packet] = field(default_factory=list)
-    """What the server receives: the victim's upload, and then the auditor's replies."""
-
-    def collect(
-        self, round_: int, model: GlobalModel, selected: Sequence[int]
-    ) -> Iterable[tuple[int, Reply]]:
-        replies = dict(super().collect(round_, model, selected))
-        self.heard.append(cast(Packet, replies[VICTIM]))
-        return replies.items()
-
-    def audit(self, request: Packet) -> Mapping[str, Reply]:
-        replies = super().audit(request)
-        self.heard.extend(cast(Packet, own) for own in replies.values())
-        return replies
-
-
-def first_round(private: bool) -> Tapped:
-    experiment = assemble(validate(SETTINGS | {"private": private}))
-    wire = Tapped(experiment, MemoryStore())
-    play_round(experiment.make_server(), wire, 1, experiment.initial_model)
-    return wire
-
-
-def rebuilt(updates: Tensor, model: GlobalModel) -> Tensor:
-    """A guess at an image from each first-layer unit of each update."""
-    rows, biases, *_ = model.layout.views(updates.float()).values()
-    return (rows / biases[..., None])[biases != 0]
-
-
-def main() -> None:
-    clear, private = first_round(private=False), first_round(private=True)
-    experiment = clear.experiment
-    model, data, split = experiment.initial_model, experiment.data, experiment.split
-    victims, roots = (
-        data.train.inputs_at(torch.as_tensor(rows)).flatten(1)
-        for rows in (split.devices[VICTIM], split.root)
-    )
-    update, directions = clear.heard[0].tensors["update"], private.heard[1].tensors["directions"]
+def main(rounds: int = 30) -> None:
+    experiment = private_experiment(num_server_rounds=rounds, num_devices=6)
+    data, layout = experiment.data, experiment.initial_model.layout
+    images = data.train.inputs_at(torch.as_tensor(experiment.split.root)).flatten(1)
+    noises = {"no defence": 0, "noise alone": layout.size**-0.5, "a private run": None}
     attacks = {
-        "a clear update": (rebuilt(update, model), victims),
-        "a private round's directions": (rebuilt(directions, model), roots),
-        "unrelated images": (data.test.inputs_at(torch.arange(64)).flatten(1), roots),
+        name: torch.cat([*guesses(listen(experiment, rounds, own).directions, layout, 64)])
+        for name, own in noises.items()
     }
-    figure = Figure(figsize=(7, 4.4), layout="constrained")
-    print("How far the best guess is from a real image, in percent:")
+    attacks["unrelated images"] = data.test.inputs_at(torch.arange(len(images))).flatten(1)
+
+    figure = Figure(figsize=(9, 4.6), layout="constrained")
+    print("How far the best guess is from a root image, in percent:")
     columns = figure.subplots(2, len(attacks)).T
-    for (name, (guesses, images)), axes in zip(attacks.items(), columns, strict=True):
-        errors = (guesses[:, None] - images).norm(dim=2) / images.norm(dim=1)
+    for (name, found), axes in zip(attacks.items(), columns, strict=True):
+        errors = torch.cdist(found, images).nan_to_num(torch.inf) / images.norm(dim=1)
         guess, image = divmod(int(errors.argmin()), len(images))
-        print(f"{name:30}{100 * errors.min():6.1f}")
-        for axis, pixels in zip(axes, (guesses[guess], images[image]), strict=True):
+        print(f"{name:20}{100 * errors.min():6.1f}")
+        for axis, pixels in zip(axes, (found[guess], images[image]), strict=True):
             axis.imshow(pixels.reshape(8, 8).numpy(), cmap="gray_r")
             axis.set(xticks=[], yticks=[])
-        axes[0].set_title(f"from {name}", fontsize=9)
-        axes[1].set_title("a device's" if images is victims else "the auditor's", fontsize=9)
+        axes[0].set_title(name, fontsize=9)
+        axes[1].set_title("the nearest root image", fontsize=9)
     figure.savefig("rebuilt.png")
-    print(UNTRIED)
 
 
 if __name__ == "__main__":

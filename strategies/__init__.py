@@ -11,14 +11,22 @@ if TYPE_CHECKING:
     from strategies.flower.private_mod import private_mod
     from strategies.flower.roles import find_auditor
     from strategies.flower.strategy import RobustStrategy
-    from strategies.private.keys import make_auditor_key
+    from strategies.private.keys import make_auditor_key, make_device_key
 
-__all__ = ["RobustStrategy", "find_auditor", "make_auditor_key", "private_mod", "serve_auditor"]
+__all__ = [
+    "RobustStrategy",
+    "find_auditor",
+    "make_auditor_key",
+    "make_device_key",
+    "private_mod",
+    "serve_auditor",
+]
 
 _MODULES = {
     "RobustStrategy": "flower.strategy",
     "find_auditor": "flower.roles",
     "make_auditor_key": "private.keys",
+    "make_device_key": "private.keys",
     "private_mod": "flower.private_mod",
     "serve_auditor": "flower.auditor_app",
 }

@@ -59,6 +59,8 @@ class RoundResult:
     epsilon: float | None = None
     sizes: Sizes | None = None
     """Of the admitted devices, if weights follow them."""
+    directions: int | None = None
+    """How many a private auditor asked for."""
 
     @classmethod
     def before_audit(cls, model: GlobalModel, updates: Admitted, observed: bool) -> "RoundResult":

@@ -106,7 +106,8 @@ def init(floa):
     """`floa deploy init` of a small federation in `f`, with each party's data."""
 
     def write(*settings):
-        command = ["deploy", "init", "f", *SMALL_FEDERATION, *settings, "--split-data"]
+        usual = *SMALL_FEDERATION, "private=false"
+        command = ["deploy", "init", "f", *usual, *settings, "--split-data"]
         done = CliRunner().invoke(app, command, catch_exceptions=False)
         assert done.exit_code == 0, done.output
         return Path("f").absolute()

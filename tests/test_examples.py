@@ -119,13 +119,12 @@ def test_the_private_federation_holds_as_the_clear_one_does(capsys):
     assert (accuracy > 30, 7.8 < epsilon <= 8) == (True, True)
 
 
-def test_an_image_is_rebuilt_from_a_clear_update_and_from_a_private_rounds_directions(capsys):
-    example("rebuild_image.py")["main"]()
+def test_root_images_are_rebuilt_through_noise_but_not_from_a_private_run(capsys):
+    example("rebuild_image.py")["main"](rounds=10)
     output = capsys.readouterr().out
-    assert rows_of(output, "a clear update") == [[0]]
-    ((stranger,),) = rows_of(output, "unrelated images")
-    ((root,),) = rows_of(output, "a private round's directions")
-    assert root < 5 < stranger
+    names = "no defence", "noise alone", "a private run", "unrelated images"
+    plain, noisy, private, unrelated = (rows_of(output, name)[0][0] for name in names)
+    assert plain < 5 and noisy < 30 < private and unrelated > 20
     assert Path("rebuilt.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -239,7 +239,8 @@ def test_no_name_is_in_anything_that_is_written(floa, tmp_path):
     for file in ("model.pt2", "model.onnx"):
         assert command("export", run.folder, run.folder / file).exit_code == 0
     assert command("report", run.folder).exit_code == 0
-    assert command("deploy", "init", "f", data, "num-devices=4", "--split-data").exit_code == 0
+    federation = "num-devices=4", "private=false", "--split-data"
+    assert command("deploy", "init", "f", data, *federation).exit_code == 0
     files = [own for top in (run.folder, Path("f")) for own in top.rglob("*") if own.is_file()]
     written = b"".join(own.read_bytes() for own in files).lower() + run.output.lower().encode()
     assert b"baker" in written

@@ -163,9 +163,10 @@ def test_all_that_the_commands_write_is_for_its_owner_alone(init):
 
 def test_a_new_federation_on_own_data_has_safe_settings_and_stores_them(floa, tmp_path):
     data = f"dataset={saved(patients(), tmp_path / 't.csv')}"
-    assert deploy("init", "f", data, "num-devices=2", "trainer=fedspeed").exit_code == 0
+    assert deploy("init", "f", data, "num-devices=4", "trainer=fedspeed").exit_code == 0
     stored = read_toml(Path("f/device-1/settings.toml"))
     expected = {"attack": "none", "strategy": "fl-oa-cone", "fraction-train": 1, "alpha": 10}
+    expected["private"] = True
     assert {key: stored[key] for key in expected} == expected
     party = Party(Path("f/device-1"))
     assert (party.config.format_version, party.schema["format-version"]) == (2, 2)

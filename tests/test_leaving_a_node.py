@@ -71,7 +71,11 @@ def test_a_bad_cell_and_its_path_stay_on_the_device(clinics, make_link, private)
     assert refusals(run, 1) == {1: f"the node failed: {Trouble.DATA}"}
     assert_nothing_left(folder, sent, CELL, "ward-7")
     fields = {key for name, told in sent if name == "device-0" for key in told}
-    assert fields == ({"version", "holds"} if private else {"version", "holds", "encoding"})
+    assert fields == {
+        "version",
+        "holds",
+        *(("rounds-left", "epsilon") if private else ["encoding"]),
+    }
 
 
 def test_a_bad_cell_stays_with_its_auditor(clinics, make_link):

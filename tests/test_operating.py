@@ -355,7 +355,7 @@ except ImportError as error:
 
 def test_the_small_install_trains_and_audits_tables_and_images(floa, tmp_path):
     data = saved(patients(), tmp_path / "t.csv")
-    command("deploy", "init", "table", f"dataset={data}", "num-devices=1")
+    command("deploy", "init", "table", f"dataset={data}", "num-devices=1", "private=false")
     for name in ("device-0", "auditor-0"):
         configure(f"table/{name}", data=str(data))
     command(

@@ -118,7 +118,8 @@ def test_what_the_mod_itself_refuses_names_no_array_and_no_file(ask, caplog, tmp
     assert SECRET in caplog.text
     assert "ward" not in ask("train", replying(), key=tmp_path / "ward.pub").error.reason
     assert "ward.pub" in caplog.text
-    assert "2,880 trained values" in ask("train", replying(), size=10).error.reason
+    small = replying(arrays=ArrayRecord({"w": torch.ones(10)}))
+    assert "so small a model" in ask("train", small, size=10).error.reason
 
 
 def connected(link, app, roles):

@@ -64,6 +64,7 @@ def trainings(monkeypatch):
 )
 def test_simulated_nodes_that_share_only_a_folder_train_once(floa, tmp_path, trainings, settings):
     usual = {"private": True, "attack": "none", "num-devices": 5, "fraction-train": 1}
+    usual["num-server-rounds"] = 1
     experiment, counts = assemble(validate(usual | settings)), []
 
     class AsOnFlower(InProcess):
@@ -77,7 +78,7 @@ def test_simulated_nodes_that_share_only_a_folder_train_once(floa, tmp_path, tra
     assert not result.skipped
     assert len({repr(call[3]) for call in trainings}) == len(trainings) >= counts[0] > 0
     (left,) = tmp_path.glob("state/auditor-begun.*")
-    assert read_tensors(left, 1)[0] == {}
+    assert read_tensors(left, 1)[0].keys() == {"round", "model"}
 
 
 def test_a_deployed_auditor_may_restart_between_the_requests(

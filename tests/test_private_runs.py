@@ -16,7 +16,7 @@ from test_resume import resume
 import floa_app
 from floa_app.deploy.node import DeployedNode
 from floa_app.deploy.party import Party
-from strategies import RobustStrategy, make_auditor_key
+from strategies import RobustStrategy, make_auditor_key, make_device_key
 from strategies.flower import wire
 from strategies.private.shares import LENGTH, Masker, rounded
 from strategies.protocol.encodings import encode_upload
@@ -25,7 +25,8 @@ PRIVATE = ["private=true", "hidden-size=48", "fraction-train=1"]
 
 
 @pytest.mark.parametrize("strategy", ["fedavg", "fltrust"])
-def test_a_private_run_gives_the_clear_runs_model(floa, strategy):
+def test_a_private_run_gives_the_clear_runs_model(floa, monkeypatch, strategy):
+    monkeypatch.setattr("strategies.private.directions.hide_examples", lambda *_: 0.0)
     settings = f"strategy={strategy}", "attack-fraction=0.2"
     clear, private = floa(*settings), floa(*settings, "private=true")
     assert_close(private.weights, clear.weights, 2e-3)
@@ -67,7 +68,7 @@ def test_batchnorm_statistics_come_from_the_root_data(floa):
         ("num-auditors=3", "several auditors"),
         ("observe=true", "cannot go with observe"),
         ("strategy-options=groups=31", "30 at most"),
-        ("hidden-size=8", "too small to hide"),
+        ("hidden-size=8 num-server-rounds=60", "a model of 610 weights hides 305"),
         ("num-devices=4 fraction-train=0.5", "devices in a round, not 2"),
         ("fewest-contributors=2", "fewest-contributors"),
     ],
@@ -187,6 +188,10 @@ def test_the_operator_never_holds_the_auditors_key_and_owners_pin_its_half(init,
     assert (folder / "lab/sealing.key").stat().st_mode & 0o777 == 0o600
     assert "needs auditor.pub" in deploy("check", folder / "clinic").output
 
+    assert "it has approved 0 devices" in deploy("check", folder / "lab").output
+    for name in ("clinic", "device-1", "device-2", "device-3"):
+        (folder / "lab/devices").mkdir(exist_ok=True)
+        shutil.copy(make_device_key(folder / name), folder / f"lab/devices/{name}.pub")
     for name in ("clinic", "device-1", "device-2"):
         shutil.copy(folder / "lab/auditor.pub", folder / name)
     assert deploy("check", folder / "clinic").exit_code == 0

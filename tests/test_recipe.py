@@ -101,11 +101,13 @@ def test_one_part_of_a_recipe_leaves_the_rest_at_the_usual_defaults(tmp_path, gi
     assert (spec.server_optimizer_options, settings.run.num_server_rounds) == ("", 60)
 
 
-def test_a_benchmark_and_differential_privacy_choose_nothing(tmp_path):
+def test_a_benchmark_chooses_nothing_and_differential_privacy_only_by_rough_counts(tmp_path):
     assert resolved(validate({}))[0] == validate({})
     root = str(saved(patients(40, 1), tmp_path / "root.csv"))
     settings, experiment = chosen(tmp_path, patients(), privacy_epsilon=8, root_dataset=root)
-    assert (settings.training.model, len(experiment.split.validation)) == ("mlp", 0)
+    assert (settings.training.model, len(experiment.split.validation)) == ("linear", 0)
+    fewer, _ = chosen(tmp_path, patients()[2:], privacy_epsilon=8, root_dataset=root)
+    assert fewer == settings
     assert not any("knots" in own for own in experiment.data.preprocessing["features"])
 
 
@@ -172,7 +174,8 @@ def test_a_deployment_trains_by_the_chosen_recipe_and_predicts(floa, make_link, 
         "arrays": ["sites=sites"],
         "survival": [*table, "objective=survival", "label=days,died"],
     }.get(data, [*table, f"model={data}", "ignore-columns=days,died"])
-    done = command("deploy", "init", "f", *settings, "num-server-rounds=8", "--split-data")
+    settings += ["num-server-rounds=8", "private=false"]
+    done = command("deploy", "init", "f", *settings, "--split-data")
     assert done.exit_code == 0, done.output
     assert "annealed-adam" in Path("f/server/settings.toml").read_text()
     run = play(make_link, "f")

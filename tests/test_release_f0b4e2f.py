@@ -138,6 +138,12 @@ def test_a_private_federation_trains_on_and_its_devices_go_on_paying(make_link):
 
     assert steps_paid() == [2 * 2] * 3  # rounds times local steps
     edit(folder / "server/settings.toml", "num-server-rounds = 2", "num-server-rounds = 4")
+    for site in SITES:  # the step of CHANGELOG.md
+        told = command("deploy", "request", folder / site).output.split("way: ")[1].split()[0]
+        asked = folder / site / "request.json", f"--fingerprint={told}"
+        for party, options in (("server", [f"--replace={site}"]), ("auditor-0", [])):
+            assert command("deploy", "approve", folder / party, *asked, *options).exit_code == 0
+        assert command("deploy", "accept", folder / site, f"{site}-approved").exit_code == 0
     run = play(make_link, folder)
     assert [(line["admitted"], line["skipped"]) for line in run.lines("metrics")] == [(3, "")] * 4
     assert steps_paid() == [4 * 2] * 3

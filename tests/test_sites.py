@@ -239,6 +239,7 @@ def test_a_deployment_has_a_party_for_each_site_and_its_server_predicts(floa, ma
     frame = patients().replace({"Ward 2": "Server", "Ward 10": "東京"})
     data = saved(frame, tmp_path / "all.csv")
     settings = f"dataset={data}", "site-column=clinic", *CALM, "num-server-rounds=2"
+    settings += ("private=false",)
     assert command("deploy", "init", "f", *settings, "--split-data").exit_code == 0
     folders = ["auditor-0", "device-0", "device-2", "server", "zurich"]
     assert sorted(path.name for path in Path("f").iterdir()) == folders

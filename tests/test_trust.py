@@ -231,7 +231,7 @@ def test_nodes_read_their_own_tables_by_the_federations_schema(tmp_path, floa):
         {"x": range(200), "site": ["a", "b"] * 100, "label": ["no"] * 100 + ["yes"] * 100}
     ).to_csv("all.csv")
     settings = "dataset=all.csv", "keep-columns=x", "model=mlp", "num-devices=2", "root-size=10"
-    assert deploy("init", "f", *settings).exit_code == 0
+    assert deploy("init", "f", *settings, "private=false").exit_code == 0
     schema = Party(tmp_path / "f/device-0").schema
     x = schema["preprocessing"]["features"][1]
     (tmp_path / "own.csv").write_text("LABEL;x;site\nyes;1,5;b\n")

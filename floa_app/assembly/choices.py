@@ -7,6 +7,7 @@ import math
 
 import safetensors
 
+from floa_app.assembly.hiding import Hiding
 from floa_app.assembly.plugins import find
 from floa_app.data.choosing import chooses_recipe, may_choose
 from floa_app.data.examples import Data
@@ -15,6 +16,7 @@ from floa_app.data.stored import model_file_in
 from floa_app.settings.fields import Scalar
 from floa_app.settings.model import Settings
 from floa_app.support.errors import InputError
+from floa_app.training.budget import coarse_count
 from strategies.rules import RULES
 from strategies.rules.cone import ConeAudit
 
@@ -26,19 +28,32 @@ _LARGEST_RATES = {"linear": 0.1, "tabular": 0.01, "mlp": 0.03}
 _RATES = {"linear": 0.6, "tabular": 0.25, "mlp": 0.1}  # over the root of the number of inputs
 _PENALTIES = {"linear": 10.0, "tabular": 10.0, "mlp": 1.0}  # on half the squared weights, in rows
 _IN_A_REGRESSION = 0.3  # times that, since a number says more than a class
-_SMALL_TABLE, _SMALL_LAYER = 300, 16
+_SMALL_TABLE, _SMALL_LAYER, _LARGEST_LAYER = 300, 16, 2048
+_MANY_INPUTS = 256
 _VALIDATION, _FEWEST_TO_VALIDATE = 0.1, 100
 _BORROWED, _BORROWED_A_CLASS = 200, 8
 
 
 def choices_for(settings: Settings, data: Data) -> Choices:
     """What `Settings.with_defaults` should take, once the data has been read."""
-    if not settings.has_own_data or settings.defence.privacy_epsilon:
-        return {}
-    rows = len(data.train.targets) - data.root_examples
+    if not settings.has_own_data:
+        return _clip(settings, data)
+    rows, is_noisy = len(data.train.targets) - data.root_examples, settings.defence.privacy_epsilon
+    rows = coarse_count(rows) if is_noisy else rows
+    is_guarded = settings.defence.private and not is_noisy
     chosen = _model(settings, data, rows) if may_choose(settings) else {}
     if chooses_recipe(settings := settings.with_defaults(chosen)):
-        chosen |= _recipe(settings, data, rows)
+        rounds = _ROUNDS[str(settings.training.model)]
+        if is_guarded:
+            chosen["strategy-options"] = Hiding(settings, data).options(rounds)
+            rounds = Hiding(settings := settings.with_defaults(chosen), data).rounds(rounds)
+        chosen |= _recipe(settings, data, rows, rounds)
+    else:
+        chosen |= _clip(settings, data)
+    if is_guarded and may_choose(settings):
+        chosen |= _large_enough(settings.with_defaults(chosen), data)
+    if is_noisy:  # no budget would pay for borrowed rows, or for validation
+        return chosen
     return chosen | _root(settings, data, rows) | _validation(settings, data, rows)
 
 
@@ -67,15 +82,31 @@ def _model(settings: Settings, data: Data, rows: int) -> Choices:
     return chosen
 
 
-def _recipe(settings: Settings, data: Data, rows: int) -> Choices:
+def _clip(settings: Settings, data: Data) -> Choices:
+    """Under plain SGD the clip also sets the pace, and an MLP's gradients grow with its inputs."""
+    spec, inputs = settings.training, math.prod(data.description()["input-shape"])
+    if not settings.defence.privacy_epsilon or spec.task or spec.model != "mlp":
+        return {}
+    return {"privacy-clip": 3.0 if inputs >= _MANY_INPUTS else 2.0}
+
+
+def _large_enough(settings: Settings, data: Data) -> Choices:
+    spec = settings.training
+    if spec.model not in ("tabular", "mlp") or spec.initial_model:
+        return {}
+    needed = Hiding(settings, data).hidden_size(settings.run.num_server_rounds)
+    return {"hidden-size": max(spec.hidden_size, min(needed, _LARGEST_LAYER))}
+
+
+def _recipe(settings: Settings, data: Data, rows: int, rounds: int) -> Choices:
     """One step on a large batch is a gradient: it cannot diverge, or drift to one site's data."""
     model, inputs = str(settings.training.model), math.prod(data.description()["input-shape"])
     rate = min(_LARGEST_RATES[model], _RATES[model] / math.sqrt(inputs))
     penalty = _PENALTIES[model] * (1 if data.classes or data.objective else _IN_A_REGRESSION)
     decay = settings.training.learning_rate * penalty / rows
-    options = f"eta={rate:.2g} rounds={_ROUNDS[model]} decay={decay:.2g} rows={rows}"
+    options = f"eta={rate:.2g} rounds={rounds} decay={decay:.2g} rows={rows}"
     return {
-        "num-server-rounds": _ROUNDS[model],
+        "num-server-rounds": rounds,
         "local-steps": 1,
         "batch-size": _BATCH,
         "server-optimizer": "annealed-adam",

@@ -7,7 +7,12 @@ from floa_app.assembly.choices import require_validation
 from floa_app.assembly.classes import positive_position, with_positive_class
 from floa_app.assembly.defence import build_optimizer, build_trainer, check_defence, rule_maker
 from floa_app.assembly.plugins import make_own_code_importable
-from floa_app.assembly.privacy import build_budget, build_protocol, check_model
+from floa_app.assembly.privacy import (
+    build_budget,
+    build_guard,
+    build_protocol,
+    check_model,
+)
 from floa_app.assembly.problem import Problem, load_problem
 from floa_app.assembly.threats import build_threats, named_attackers
 from floa_app.data.examples import Data
@@ -22,6 +27,7 @@ from floa_app.training.allocator import keep_freed_memory
 from floa_app.training.learner import Learner
 from floa_app.training.network import seeded
 from floa_app.training.placement import accelerator
+from strategies.rules.base import directions_asked
 from strategies.sampling import round_size
 
 _MANY_SITES = 1000
@@ -110,6 +116,7 @@ def experiment_for(
     check_model(settings, problem.network)
     training, defence = settings.training, settings.defence
     trainer, budget = build_trainer(settings, make_rule()), build_budget(settings)
+    directions = directions_asked(make_rule(), len(problem.data.classes))
     server = ServerPlan(
         settings.run.fraction_train,
         training.server_learning_rate,
@@ -126,12 +133,13 @@ def experiment_for(
         make_rule,
         threats,
         server,
-        partial(build_protocol, settings),
+        partial(build_protocol, settings, directions=directions),
         Simulated(settings.run.seed),
         metrics=problem.metrics,
         positive=positive_position(settings.data, problem.data),
         auditors=defence.num_auditors,
         liars=settings.threat.lying_auditors,
+        guard=build_guard(settings, directions, problem.data, problem.network),
     )
     return experiment.with_accounts(None)
 
@@ -142,8 +150,6 @@ def _check(settings: Settings, experiment: Experiment) -> None:
         settings.defence,
         round_size(settings.run.num_devices, settings.run.fraction_train),
     )
-    with blame("a round has the wrong size"):
-        experiment.protocol.check_count(size)
     with blame(f"strategy {defence.strategy}"):
         experiment.make_rule().check_layout(experiment.initial_model.layout)
     if defence.quorum > size:

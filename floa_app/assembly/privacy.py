@@ -1,13 +1,18 @@
 """What `private` and `privacy-epsilon` need of the other settings, and of the model."""
 
+import math
+
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from floa_app.data.examples import Data
+from floa_app.data.schema import column_widths
 from floa_app.parties.secrecy import Simulated
 from floa_app.settings.model import Settings
 from floa_app.support.errors import InputError, blame
 from floa_app.training.budget import Budget, rounds_to_plan
 from floa_app.training.network import Network
 from strategies.audit.protocol import Clear, RoundProtocol
+from strategies.private.exposure import Guard
 from strategies.private.keys import Keyring
 from strategies.private.protocol import Private
 from strategies.rules import Rule
@@ -15,10 +20,17 @@ from strategies.rules.updates import MOST_DIRECTIONS
 from strategies.sampling import round_size
 
 
-def build_protocol(settings: Settings, keys: Keyring | None = None) -> RoundProtocol:
+class PrivateError(InputError):
+    """The settings or the sites do not go with `private`."""
+
+
+def build_protocol(
+    settings: Settings, keys: Keyring | None = None, directions: int = MOST_DIRECTIONS
+) -> RoundProtocol:
     """The protocol that the settings name. Without `keys`, it serves only to check them."""
-    if settings.defence.private:
-        return Private(keys or Simulated(), settings.defence.fewest_contributors)
+    if (spec := settings.defence).private:
+        own = spec.fewest_contributors, directions, spec.most_audited_rounds
+        return Private(keys or Simulated(), *own)
     return Clear(settings.training.upload)
 
 
@@ -39,15 +51,15 @@ def check_private(settings: Settings, rule: Rule) -> None:
         f"groups={groups}: the auditor may ask about {most} at most": groups > most,
     }
     for obstacle in filter(obstacles.get, obstacles):
-        raise InputError(f"private cannot go with {obstacle}")
-    with blame(f"private cannot go with strategy {spec.strategy}"):
+        raise PrivateError(f"private cannot go with {obstacle}")
+    try:
         build_protocol(settings).check_rule(rule)
+    except ValueError as error:
+        raise PrivateError(f"private cannot go with strategy {spec.strategy}: {error}") from None
 
 
 def check_model(settings: Settings, network: Network) -> None:
-    """Refuse a model that masks cannot hide, or that differential privacy cannot cover."""
-    with blame("the model is too small to hide"):
-        build_protocol(settings).check_model(network.layout.size)
+    """Refuse a model that differential privacy cannot cover."""
     if settings.defence.privacy_epsilon:
         network.set_mode(training=True)
         if any(isinstance(own, _BatchNorm) and own.training for own in network.module.modules()):
@@ -72,14 +84,28 @@ def require_own_root(settings: Settings) -> None:
 
 def build_budget(settings: Settings) -> Budget | None:
     """Each device's budget of differential privacy, if the settings ask for one."""
-    spec, run = settings.defence, settings.run
-    if not spec.privacy_epsilon:
+    if not (spec := settings.defence).privacy_epsilon:
         return None
-    count = run.num_devices
-    selected = max(round_size(count, run.fraction_train), min(spec.quorum, count))
-    rounds = rounds_to_plan(run.num_server_rounds, selected / count)
     limits = spec.privacy_epsilon, spec.privacy_delta, spec.privacy_clip
-    budget = Budget(*limits, rounds, seeded=not settings.has_own_data)
+    budget = Budget(*limits, _rounds_of_a_device(settings), seeded=not settings.has_own_data)
     with blame(f"privacy-epsilon = {spec.privacy_epsilon:g}"):
         budget.for_a_round(1, settings.training.local_steps)
     return budget
+
+
+def build_guard(settings: Settings, directions: int, data: Data, network: Network) -> Guard | None:
+    """What bounds the numbers that are opened about each device, unless noise hides its rows."""
+    if not settings.defence.private or settings.defence.privacy_epsilon:
+        return None
+    return Guard(directions, _rounds_of_a_device(settings), columns_of(data), network.layout.size)
+
+
+def columns_of(data: Data) -> int:
+    """How many values an example has. A table's column is one, however many inputs it makes."""
+    return len(column_widths(data.preprocessing)) or math.prod(data.description()["input-shape"])
+
+
+def _rounds_of_a_device(settings: Settings) -> int:
+    run, count = settings.run, settings.run.num_devices
+    selected = max(round_size(count, run.fraction_train), min(settings.defence.quorum, count))
+    return rounds_to_plan(run.num_server_rounds, selected / count)

@@ -26,6 +26,11 @@ def warnings_about(settings: Settings, experiment: Experiment) -> list[str]:
         found.append(caution)
     if settings.training.model in _RESNETS and not settings.training.task:
         found += _on_resnets(settings, experiment)
+    if settings.defence.privacy_epsilon and experiment.data.row_groups is not None:
+        found.append(
+            "privacy-epsilon is the budget for one row, not for one person: someone with k rows "
+            "has only about k times that ε."
+        )
     needs = experiment.make_rule().needs
     if settings.defence.privacy_epsilon and needs.root and not needs.allows_for_noise:
         found.append(

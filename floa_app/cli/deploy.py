@@ -22,6 +22,7 @@ app = typer.Typer(
 
 Federation = Annotated[Path, typer.Argument(help="The folder that holds the parties' folders.")]
 Server = Annotated[Path, typer.Argument(help="The server's folder.")]
+Approver = Annotated[Path, typer.Argument(help="The server's folder, or a private auditor's.")]
 Rows = Annotated[
     int | None, typer.Option(min=1, help="How many examples it trains on, for its weight.")
 ]
@@ -75,6 +76,8 @@ def init(
         settings = read_arguments(arguments or [], deployed=True)
         for warning in create(folder, settings, address, split_data, completed, with_nodes):
             typer.echo(f"Warning: {warning}")
+        if settings.defence.private and "private" not in settings.given:
+            typer.echo("This federation is private: neither server nor auditor sees an update.")
         if not with_nodes:
             typer.echo(f"Wrote the server's folder in {folder.absolute()}")
             typer.echo("Now each site runs `floa deploy request`, and you `floa deploy approve`.")
@@ -104,6 +107,8 @@ def add(
                 own, roster, name, "device", own.folder.parent, data, rows=rows or 0
             )
         typer.echo(f"Wrote {party.folder}")
+        if own.settings.defence.private and not membership.auditor_in(own.folder.parent, roster):
+            typer.echo(f"The auditor's owner must copy its signing.pub to devices/{name}.pub.")
         _say_rows(server, name)
 
 
@@ -124,12 +129,13 @@ def request(
         if made.role == "device" and not made.rows and not (folder / "party.toml").exists():
             typer.echo("To be weighed by your number of rows, run this again with --rows COUNT.")
         typer.echo(f"Send {path} to the operator. It holds no secret.")
-        typer.echo(f"Tell them its fingerprint another way: {made.fingerprint}")
+        whom = "them, and a private auditor's owner," if made.role == "device" else "them"
+        typer.echo(f"Tell {whom} its fingerprint another way: {made.fingerprint}")
 
 
 @app.command()
 def approve(
-    server: Server,
+    server: Approver,
     request: Path,
     auditor: Annotated[bool, typer.Option(help="It is to be an auditor.")] = False,
     replace: Annotated[str, typer.Option(help="The party whose keys and place it takes.")] = "",
@@ -139,19 +145,32 @@ def approve(
         int | None, typer.Option(min=1, help="The number of rows that you approve for it.")
     ] = None,
 ) -> None:
-    """At the server: admit a site, and write a folder without any secret to send back."""
+    """At the server: admit a site, and write a folder without any secret to send back.
+
+    At a private auditor: let the site's updates count. Nothing goes back from there.
+    """
     with reporting():
-        from floa_app.deploy import joining
+        from floa_app.deploy import auditors_roster, joining
 
         asked = joining.read_request(request)
         told, own = (re.sub(r"\W", "", text.lower()) for text in (fingerprint, asked.fingerprint))
         if fingerprint and told != own:
             raise InputError(f"the request has another fingerprint, {asked.fingerprint}")
+        if _party(server).config.role == "auditor":
+            if asked.role != "device":
+                raise InputError(f"{asked.name} is no device, and an auditor approves only those")
+            if not fingerprint:  # the request came through the operator, who could have made it
+                raise InputError(f"add --fingerprint, as {asked.name} itself told it to you")
+            auditors_roster.approve(_party(server), asked.name, asked.signing_key, replace)
+            return typer.echo(f"Approved {asked.name}, with the fingerprint {asked.fingerprint}.")
         output = output or Path(f"{asked.name}-approved")
         joining.approve(_party(server), asked, output, _role(auditor), replace, rows or 0)
         typer.echo(f"Approved {asked.name}, with the fingerprint {asked.fingerprint}.")
         _say_rows(server, asked.name)
         typer.echo(f"Send it the folder {output}.")
+        if asked.role == "device" and _party(server).settings.defence.private:
+            typer.echo(f"Pass {request} on to the auditor's owner, who approves it likewise.")
+        return None
 
 
 @app.command()
@@ -213,12 +232,13 @@ def set_rows(server: Server, name: str, count: Annotated[int, typer.Argument(min
 
 
 @app.command()
-def revoke(server: Server, name: str) -> None:
+def revoke(server: Approver, name: str) -> None:
     """Shut a device out, from the present round on."""
     with reporting():
-        from floa_app.deploy import membership
+        from floa_app.deploy import auditors_roster, membership
 
-        membership.revoke(_party(server), name)
+        party = _party(server)
+        (auditors_roster if party.config.role == "auditor" else membership).revoke(party, name)
         typer.echo(f"Revoked {name}")
 
 

@@ -13,15 +13,15 @@ from floa_app.settings.specs import DefenceSpec
 DENSE_MODELS = ("mlp", "tabular", "linear")
 
 _ROWS_FOR_A_NETWORK = 1500  # with fewer, a hidden layer learns the noise of classes and events
+_ROWS_UNDER_NOISE = 10_000  # with fewer, it learns the noise of differential privacy
 
 
 def may_choose(settings: Settings) -> bool:
     """Whether the model and the recipe may follow the data.
 
-    Under differential privacy they may not, since no budget pays for looking. A given detector
-    of an MLP fits only that model, and the recipe that it was trained under.
+    A given detector of an MLP fits only that model, and the recipe that it was trained under.
     """
-    if not settings.has_own_data or settings.training.task or settings.defence.privacy_epsilon:
+    if not settings.has_own_data or settings.training.task:
         return False
     return "detector" not in settings.given or "3.weight" not in detector_layers(settings.defence)
 
@@ -37,14 +37,18 @@ def table_model(
 ) -> Literal["tabular", "linear"] | None:
     """The model for tables that was given or that suits the data, or None for another.
 
-    `needs_a_layer` is asked only of a small table.
+    `needs_a_layer` is asked only of a small table, and never under differential privacy, since no
+    budget pays for looking.
     """
     if settings.training.task or settings.data.text_column:
         return None
     if "model" in settings.given or not may_choose(settings):
         given = settings.training.model
         return "tabular" if given == "tabular" else "linear" if given == "linear" else None
-    is_wanted = settings.defence.private or "hidden-size" in settings.given
+    is_wanted = "hidden-size" in settings.given
+    if settings.defence.privacy_epsilon:
+        return "tabular" if is_wanted or rows >= _ROWS_UNDER_NOISE else "linear"
+    is_wanted |= settings.defence.private  # a linear model is too small to hide an update in
     return "tabular" if is_wanted or rows >= _ROWS_FOR_A_NETWORK or needs_a_layer() else "linear"
 
 

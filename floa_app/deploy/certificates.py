@@ -13,10 +13,10 @@ from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, PrivateFormat
 
-from floa_app.deploy.keys import write_secret
 from floa_app.deploy.party import Party
 from floa_app.support.errors import InputError, blame
 from floa_app.support.files import replacing
+from strategies.private.keys import write_secret
 
 NOTICE = timedelta(days=30)
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -10,14 +11,20 @@ from cryptography import x509
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
 from floa_app.assembly.privacy import build_protocol
-from floa_app.deploy import certificates, keys, templates
+from floa_app.deploy import auditors_roster, certificates, keys, templates
 from floa_app.deploy.assembly import assemble_party
+from floa_app.deploy.membership import auditor_in
 from floa_app.deploy.party import Party
 from floa_app.deploy.reaching import require_server
 from floa_app.deploy.starting import find_nginx
 from floa_app.parties.secrecy import Real
+from floa_app.runs.exposure import ADVICE
 from floa_app.support.errors import InputError, RunError, describe
 from strategies.flower_internals.bundles import hash_of
+from strategies.private.keys import read_signing_key
+from strategies.private.ledger import spent
+from strategies.private.opening import UNKNOWN
+from strategies.private.questions import ROUNDS_SPENT, audits_left
 
 _Check = Callable[[Party], None]
 
@@ -68,15 +75,27 @@ def _certificate_is_current(party: Party) -> None:
 
 
 def _data_and_model_fit(party: Party) -> None:
-    assemble_party(party, party.config)
+    experiment = replace(assemble_party(party, party.config), secrecy=Real(party.folder))
+    if party.config.role == "device" and (guard := experiment.guard_of(party.config.device)):
+        runs = spent(guard.account)  # the check cannot know whether the last run is to go on
+        if objection := replace(guard, run=next(reversed(runs), "")).objection():
+            raise InputError(f"it will take no part, since {objection}; {ADVICE}")
 
 
 def _node_has_its_keys(party: Party) -> None:
     keys.read_key(party.folder / "node.key")
     if party.config.role == "auditor":
-        keys.read_signing_key(party.folder)
+        read_signing_key(party.folder)
     protocol = build_protocol(party.settings, Real(party.folder))
     protocol.check_key(is_auditor=party.config.role == "auditor")
+    if party.config.role == "auditor" and (spec := party.settings.defence).private:
+        if (count := len(Real(party.folder).roster(()))) < spec.fewest_contributors:
+            raise InputError(
+                f"it has approved {count} devices, and a step needs {spec.fewest_contributors}; "
+                "see `floa deploy approve --help`"
+            )
+        if not audits_left(Real(party.folder).ledger, spec.most_audited_rounds):
+            raise InputError(ROUNDS_SPENT)
     if not party.approved_apps():
         raise InputError("approved-apps.txt is empty, so this node will run nothing")
 
@@ -95,6 +114,7 @@ def _server_can_start(server: Party) -> None:
     quorum, count = server.settings.defence.quorum, len(server.roster().active("device"))
     if count < quorum:
         raise InputError(f"quorum is {quorum}, but the roster has {count} devices")
+    server.require_enough_sites()
 
 
 def _ports_differ(parties: Sequence[Party]) -> None:
@@ -113,10 +133,14 @@ def _agrees_with(party: Party, server: Party) -> None:
     if member.role != config.role:
         raise InputError(f"its role is {config.role}, but the server's roster says {member.role}")
     pinned = member.signing_key
-    if pinned and pinned != keys.public_text(keys.read_signing_key(party.folder)):
+    if pinned and pinned != keys.public_text(read_signing_key(party.folder)):
         raise InputError("signing.key is not the one that the server has pinned")
     if party.agreement != server.agreement:
         raise InputError("its settings.toml or schema.json differs from the server's")
+    auditor = auditor_in(server.folder.parent, server.roster())
+    is_sealing = auditor and config.role == "device" and party.settings.defence.private
+    if auditor and is_sealing and pinned not in auditors_roster.approved(auditor).values():
+        raise InputError(UNKNOWN)
     trusts_it = certificates.issuers_of(server, party.folder / "ca.crt")
     if config.address != server.config.address or not trusts_it:
         raise InputError("its address or ca.crt differs from the server's")

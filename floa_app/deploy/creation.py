@@ -3,7 +3,8 @@
 import re
 import shutil
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import repeat
 from pathlib import Path
 from unicodedata import normalize
@@ -14,12 +15,13 @@ import torch
 from floa_app.assembly.defence import with_trainer_defaults
 from floa_app.assembly.experiment import counted, resolved
 from floa_app.assembly.plugins import copy_included
-from floa_app.assembly.privacy import require_own_root
+from floa_app.assembly.privacy import PrivateError, require_own_root
 from floa_app.data.examples import Data, Examples
 from floa_app.data.standardising import KIND, unscaled
 from floa_app.deploy import certificates, membership, templates
 from floa_app.deploy.party import FORMAT_VERSION, Config, Party, Roster
 from floa_app.parties.experiment import Experiment
+from floa_app.runs.exposure import left_out, objections, require_round
 from floa_app.settings.checking import validate_as
 from floa_app.settings.fields import Trait
 from floa_app.settings.model import Settings, keys_of
@@ -70,8 +72,21 @@ def create(
         settings = settings.changed(round_timeout=_ROUND_TIMEOUT)
     if split_data and with_nodes:
         require_own_root(settings)
-    settings = completed(settings.changed(**_NO_VALIDATION))
-    settings, experiment = resolved(settings)
+    by_default = settings.defence.private and "private" not in settings.given
+    with _or_in_the_clear(by_default):
+        settings, experiment = resolved(completed(settings.changed(**_NO_VALIDATION)))
+        count, fewest = len(experiment.split.devices), experiment.protocol.fewest + by_default
+        left = left_out(objections(experiment), count, fewest) if split_data else []
+        if by_default and with_nodes and count < fewest:
+            raise PrivateError(
+                f"private needs {fewest} sites, so that it can lose one, not {count}"
+            )
+        if with_nodes:
+            require_round(experiment)
+    if settings.defence.private:
+        rounds = max(settings.defence.most_audited_rounds, 2 * settings.run.num_server_rounds)
+        settings = settings.with_defaults({"most-audited-rounds": rounds})
+    config = config.model_copy(update={"fewest_sites": fewest if by_default else 0})
     settings = with_trainer_defaults(counted(settings, experiment.data), experiment.make_rule())
     server = membership.write_party(
         folder / "server", config.model_copy(update={"data": "test.npz" if split_data else ""})
@@ -92,7 +107,22 @@ def create(
     if split_data:
         tested = np.arange(len(data.test.targets))
         _write_examples(server.folder / "test.npz", data, data.test, tested)
-    return [*data.warnings, *([_KEY_WAS_SEEN] if settings.defence.private and with_nodes else [])]
+    seen = [_KEY_WAS_SEEN] if settings.defence.private and with_nodes else []
+    return [*data.warnings, *left, *seen]
+
+
+@contextmanager
+def _or_in_the_clear(by_default: bool) -> Iterator[None]:
+    """Where `private` is only the default, add the way out to whatever stands against it."""
+    try:
+        yield
+    except PrivateError as error:
+        if not by_default:
+            raise
+        raise InputError(
+            f"{error}. A new federation on your own data is private; with private=false, the "
+            "server and the auditor see every update"
+        ) from None
 
 
 def _folder_names(sites: Sequence[str]) -> list[str]:

@@ -15,7 +15,7 @@ from floa_app.settings.checking import validate_as
 from floa_app.support.errors import InputError, blame
 from floa_app.support.files import make_folder, read_json, write_json
 from strategies.audit.succession import endorse, is_endorsed
-from strategies.private.keys import make_auditor_key
+from strategies.private.keys import SIGNING_HALF, SIGNING_KEY, make_auditor_key, read_signing_key
 
 FORMAT_VERSION = 2
 
@@ -62,11 +62,11 @@ def request(folder: Path, name: str, role: str, rows: int = 0) -> tuple[Path, Re
     shutil.rmtree(new := folder / _NEW_KEYS, ignore_errors=True)
     new.mkdir(mode=0o700)
     made.node_key = keys.new_node_key(new / "node.key")
+    made.signing_key = keys.new_signing_key(new / SIGNING_KEY)
     if role == "auditor":
         make_auditor_key(folder)  # it outlasts a renewal, since every device has pinned it
-        made.signing_key = keys.new_signing_key(new / "signing.key")
-        if (folder / "signing.key").exists():
-            made.endorsement = endorse(keys.read_signing_key(folder), made.signing_key)
+        if (folder / SIGNING_KEY).exists():
+            made.endorsement = endorse(read_signing_key(folder), made.signing_key)
     write_json(folder / _REQUEST, made.model_dump(by_alias=True))
     return folder / _REQUEST, made
 
@@ -84,7 +84,7 @@ def read_request(path: Path) -> Request:
         found = validate_as(Request, read_json(path, FORMAT_VERSION), "key")
         membership.require_device_for(found.rows, found.role)
         found.node_key = _public(found.node_key, ec.EllipticCurvePublicKey)
-        signs = found.role == "auditor"
+        signs = found.role == "auditor" or found.signing_key  # a device of version 1 has no key
         found.signing_key = _public(found.signing_key, ed25519.Ed25519PublicKey) if signs else ""
     return found
 
@@ -143,4 +143,5 @@ def accept(folder: Path, approved: Path) -> None:
     for key in (folder / _NEW_KEYS).glob("*.key"):
         key.replace(folder / key.name)
     shutil.rmtree(folder / _NEW_KEYS, ignore_errors=True)
+    (folder / SIGNING_HALF).unlink(missing_ok=True)  # that of the key before
     (folder / _REQUEST).unlink()

@@ -1,13 +1,11 @@
 """A node's keys, in the forms that Flower reads."""
 
-import os
 from functools import lru_cache
 from pathlib import Path
 
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519
 from cryptography.hazmat.primitives.serialization import (
     Encoding,
-    NoEncryption,
     PrivateFormat,
     PublicFormat,
     SSHPublicKeyTypes,
@@ -15,12 +13,9 @@ from cryptography.hazmat.primitives.serialization import (
     load_ssh_public_key,
 )
 
+from strategies.private.keys import write_secret
+
 PrivateKey = ec.EllipticCurvePrivateKey | ed25519.Ed25519PrivateKey
-
-
-def write_secret(path: Path, key: PrivateKey, form: PrivateFormat) -> None:
-    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-        file.write(key.private_bytes(Encoding.PEM, form, NoEncryption()))
 
 
 def public_text(key: PrivateKey) -> str:
@@ -39,7 +34,7 @@ def new_node_key(path: Path) -> str:
 
 
 def new_signing_key(path: Path) -> str:
-    """The key with which an auditor signs verdicts. Returns the public half."""
+    """The key that signs an auditor's verdicts, or a device's seals. Returns the public half."""
     key = ed25519.Ed25519PrivateKey.generate()
     write_secret(path, key, PrivateFormat.OpenSSH)
     return public_text(key)
@@ -49,12 +44,6 @@ def read_key(path: Path) -> PrivateKey:
     key = load_ssh_private_key(path.read_bytes(), None)
     if not isinstance(key, PrivateKey):
         raise ValueError(f"{path} holds neither an ECDSA nor an Ed25519 key")
-    return key
-
-
-def read_signing_key(folder: Path) -> ed25519.Ed25519PrivateKey:
-    if not isinstance(key := read_key(folder / "signing.key"), ed25519.Ed25519PrivateKey):
-        raise ValueError(f"{folder / 'signing.key'} holds no Ed25519 key")
     return key
 
 

@@ -7,12 +7,18 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from floa_app.deploy import keys, templates
+from floa_app.deploy import auditors_roster, keys, templates
 from floa_app.deploy.party import Config, Member, Party, Roster
 from floa_app.settings.checking import validate_as
 from floa_app.support.errors import InputError, unknown
 from floa_app.support.files import make_folder, write_json
-from strategies.private.keys import PUBLIC_KEY, make_auditor_key
+from strategies.private.keys import (
+    PUBLIC_KEY,
+    SECRET_KEY,
+    SIGNING_KEY,
+    make_auditor_key,
+    make_device_key,
+)
 
 _FIRST_NODE_PORT = 39101
 _SHARED_FILES = (
@@ -54,15 +60,25 @@ def add(
     config = enrol(server, roster, name, member)
     party = write_node(server, beside / name, config.model_copy(update={"data": data}))
     member.node_key = keys.new_node_key(party.folder / "node.key")
+    member.signing_key = keys.new_signing_key(party.folder / SIGNING_KEY)
+    if not server.settings.defence.private:
+        return party
+    pinned = server.folder / PUBLIC_KEY
     if role == "auditor":
-        member.signing_key = keys.new_signing_key(party.folder / "signing.key")
-    if server.settings.defence.private:
-        pinned = server.folder / PUBLIC_KEY
-        if role == "auditor":
-            shutil.copyfile(make_auditor_key(party.folder), pinned)
-        elif pinned.exists():
-            shutil.copyfile(pinned, party.folder / PUBLIC_KEY)
+        shutil.copyfile(make_auditor_key(party.folder), pinned)
+        return party
+    if pinned.exists():
+        shutil.copyfile(pinned, party.folder / PUBLIC_KEY)
+    make_device_key(party.folder)
+    if auditor := auditor_in(beside, roster):
+        auditors_roster.approve(auditor, name, member.signing_key)
     return party
+
+
+def auditor_in(folder: Path, roster: Roster) -> Party | None:
+    """The federation's auditor, if the operator still has its folder among these."""
+    found = (Party(folder / name) for name in roster.active("auditor"))
+    return next((own for own in found if (own.folder / SECRET_KEY).exists()), None)
 
 
 def enrol(server: Party, roster: Roster, name: str, member: Member, replaces: str = "") -> Config:

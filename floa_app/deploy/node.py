@@ -6,15 +6,16 @@ Only the fields that are put together here leave it, and of a failure only a `Tr
 import json
 from collections.abc import Mapping
 from dataclasses import replace
+from logging import WARNING
 from pathlib import Path
 from typing import Any
 
+from flwr.common import log
 from pydantic import BaseModel, Field
 
 from floa_app.data.cache import fingerprint
 from floa_app.deploy.assembly import assemble_party
 from floa_app.deploy.draws import secret_seed_of
-from floa_app.deploy.keys import read_signing_key
 from floa_app.deploy.party import FIGURES, RELEASE, Config, Party
 from floa_app.deploy.pieces import Gathering
 from floa_app.deploy.trouble import Trouble, TroubleError, told_as
@@ -23,9 +24,11 @@ from floa_app.parties.disk_store import FORMAT_VERSION, DiskStore
 from floa_app.parties.experiment import Experiment
 from floa_app.parties.secrecy import ACCOUNT, Real
 from floa_app.runs import measures
+from floa_app.runs.exposure import ADVICE
 from floa_app.settings.checking import validate_as
 from floa_app.support.files import write_json
 from strategies.audit import signing
+from strategies.private.keys import read_signing_key
 from strategies.protocol.global_model import GlobalModel
 from strategies.protocol.packets import Failure, Packet
 from strategies.protocol.spool import Spool
@@ -41,6 +44,7 @@ class _Envelope(BaseModel):
 
 class _BudgetQuery(BaseModel):
     rounds: int = Field(ge=0, lt=2**31)
+    experiment: str = ""
 
 
 class DeployedNode:
@@ -71,11 +75,19 @@ class DeployedNode:
         return reply
 
     def tell_budget(self, request: Packet) -> Packet:
-        """The ε that this device has spent, and for how many of the `rounds` it can still pay."""
+        """The ε that this device has spent, and for how many of the `rounds` it can still pay.
+
+        Without noise, its guard decides that.
+        """
         self._require_agreement(request, "device")
         with told_as(Trouble.ENVELOPE):
-            left = validate_as(_BudgetQuery, request.header, "field").rounds
-        experiment, epsilon = self._experiment(), 0.0
+            query = validate_as(_BudgetQuery, request.header, "field")
+        experiment = replace(self._experiment(), secrecy=Real(self._party.folder, query.experiment))
+        left, epsilon = query.rounds, 0.0
+        if guard := experiment.guard_of(self._config.device):
+            left = min(left, guard.rounds_left())
+            if objection := guard.objection():
+                log(WARNING, "This device takes no part, since %s; %s", objection, ADVICE)
         if budget := experiment.learner.budget:
             cost = experiment.learner.cost(len(experiment.split.devices[self._config.device]))
             left = rounds_left(self._account, budget, cost, left)
@@ -104,6 +116,7 @@ class DeployedNode:
     def evaluate(self, request: Packet) -> Packet:
         """The model's listed figures on the root data. A task's own metrics stay here."""
         experiment, _, model = self._open(request, "auditor")
+        experiment.protocol.count_evaluation()
         measured = measures.evaluator_of(experiment)(model.to(experiment.device))
         figures = {
             f"root-{name}": float(measured[name])

@@ -60,6 +60,8 @@ class Config(Record):
     attack_options: str = ""
     listen: int = Field(0, ge=0, le=65535)
     """nginx's port, if a router forwards that of `address` to another."""
+    fewest_sites: int = Field(0, ge=0)
+    """With fewer devices in its roster, the server starts no new run."""
     metrics_port: int = Field(0, ge=0, le=65535)
     log_format: Literal["text", "json"] = "text"
     log_megabytes: float = Field(30, ge=0.01, le=1e6)
@@ -195,6 +197,15 @@ class Party:
         """The hashes in `approved-apps.txt`, read anew."""
         lines = (self.folder / "approved-apps.txt").read_text(encoding="utf-8-sig").splitlines()
         return {line.partition("#")[0].strip().lower() for line in lines} - {""}
+
+    def require_enough_sites(self) -> None:
+        """Raise `InputError` if this server is private by default, and could not lose a site."""
+        count, fewest = len(self.roster().active("device")), self.config.fewest_sites
+        if count < fewest and self.settings.defence.private and not (self.folder / "run").exists():
+            raise InputError(
+                f"a private federation needs {fewest} sites, so that it can lose one, and the "
+                f"roster has {count}; approve more, or set private=false in every settings.toml"
+            )
 
     def require_can_listen(self) -> None:
         """Raise an error that names the cause if nginx could not have its port."""

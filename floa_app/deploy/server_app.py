@@ -1,5 +1,6 @@
 """Flower's entry point on a real server. It has no path by which attackers could see updates."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -14,6 +15,7 @@ from floa_app.deploy.live import Live
 from floa_app.deploy.party import Party
 from floa_app.deploy.transport import DeployedNodes
 from floa_app.parties.secrecy import Real
+from floa_app.runs.exposure import left_out
 from floa_app.runs.flower_log import failures_logged, log_display
 from floa_app.runs.folder import RunFolder
 from floa_app.runs.loop import Run
@@ -35,6 +37,7 @@ def main(grid: Grid, context: Context) -> None:
     """Play the run in the server's folder, from its last checkpoint if it has one."""
     party = Party(Path(str(context.run_config["party"])))
     with failures_logged(), _refusal_noted(party):
+        party.require_enough_sites()
         settings = party.settings.changed(
             resume=True, resume_from=context.run_config["resume-from"]
         )
@@ -49,7 +52,23 @@ def main(grid: Grid, context: Context) -> None:
         if settings.defence.privacy_epsilon:
             left, run.privacy.spent_before = nodes.budgets(run.privacy.to_play)
             run.privacy.require_budget(left, _NO_NEW_BUDGET)
+        elif run.experiment.guard and run.privacy.to_play:
+            run.cautions += _left_out(run, party, nodes)
         run.complete(lambda: _start_engine(run, party, nodes))
+
+
+def _left_out(run: Run, party: Party, nodes: DeployedNodes) -> list[str]:
+    """Ask the devices' guards. Those that would stop in the first half of the rounds are named."""
+    guard, names = run.experiment.guard, party.roster().device_names()
+    assert guard is not None
+    needed = math.ceil(guard.rounds * run.privacy.to_play / run.settings.run.num_server_rounds / 2)
+    left, _ = nodes.budgets(needed)
+    found = {
+        names[device]: f"no more than {max(0, own)} rounds may be opened"
+        for device, own in left.items()
+        if own < needed
+    }
+    return left_out(found, len(left), run.experiment.protocol.fewest)
 
 
 @contextmanager
@@ -68,7 +87,7 @@ def _start_engine(run: Run, party: Party, nodes: DeployedNodes) -> Engine:
     server = replace(run.experiment, seed=seed, secrecy=real).make_server()
     if run.experiment.server.by_rows:
         server.judge.rows = lambda: run.experiment.told(party.roster().device_rows())
-    server.fewest_selected = server.quorum
+    server.fewest_selected = max(server.quorum, server.judge.protocol.fewest)
     nodes.begin()
     server.spool = nodes.spool
     run.evaluate = None if party.config.data else nodes.evaluate

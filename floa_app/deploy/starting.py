@@ -129,6 +129,7 @@ def start_server(
     from strategies.flower_internals.shelf import Shelf
 
     folder, environment, began = party.folder, _environment(party), time.time()
+    party.require_enough_sites()
     party.require_can_listen()
     _allow_all_files()
     Live(folder).update({"phase": "starting", "connected": [], "awaited": [], "refusal": ""})

@@ -80,7 +80,9 @@ class DeployedNodes:
         self._await_quorum()
         members = self._party.roster().active("device").values()
         left, highest = {member.device: most for member in members}, 0.0
-        query = Packet({"agreement": self._party.agreement, "rounds": most})
+        folder = self._run.folder
+        run = folder.experiment_id if folder.exists() else ""
+        query = Packet({"agreement": self._party.agreement, "rounds": most, "experiment": run})
         for device, reply in self._exchange(_BUDGET, query, self._device_nodes):
             told = reply.header if isinstance(reply, Packet) else {}
             if type(told.get("rounds-left")) is int:
@@ -105,7 +107,8 @@ class DeployedNodes:
             online = self._online(members | self._auditors)
             devices = {members[name].device: id_ for name, id_ in online.items() if name in members}
             auditors = len(online) - len(devices)
-            can_start = len(devices) >= settings.defence.quorum and self._can_audit(auditors)
+            fewest = max(settings.defence.quorum, self._run.experiment.protocol.fewest)
+            can_start = len(devices) >= fewest and self._can_audit(auditors)
             self._live.update(
                 {
                     "phase": "starting" if can_start else "waiting",

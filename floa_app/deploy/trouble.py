@@ -13,6 +13,7 @@ import torch
 from floa_app.parties import accounts
 from floa_app.support.errors import describe
 from strategies.audit import divergence
+from strategies.private import exposure, questions
 from strategies.protocol.packets import RefusedError
 from strategies.rules import CannotAggregateError
 
@@ -32,6 +33,9 @@ class Trouble(StrEnum):
     STALE = "the request is from before the server's last restart"
     PIECES = "it lacks earlier pieces of the request; was it restarted?"
     SPENT = accounts.SPENT
+    EXPOSED = exposure.EXPOSED + _SEE_LOG
+    ROUNDS_SPENT = questions.ROUNDS_SPENT
+    OTHER_MODEL = questions.OTHER_MODEL
     FILES = f"it cannot read its party.toml, settings.toml or schema.json{_SEE_LOG}"
     DATA = f"it cannot load its data or its model{_SEE_LOG}"
     KEYS = f"a key in its folder is missing or damaged{_SEE_LOG}"
@@ -80,6 +84,9 @@ def _kind_of(error: BaseException) -> Trouble | None:
         (ModuleNotFoundError, Trouble.PACKAGE),
         (PermissionError, Trouble.PERMISSION),
         (divergence.DivergedError, Trouble.DIVERGED),
+        (exposure.ExposedError, Trouble.EXPOSED),
+        (questions.RoundsSpentError, Trouble.ROUNDS_SPENT),
+        (questions.OtherModelError, Trouble.OTHER_MODEL),
         (CannotAggregateError, Trouble.TOO_FEW),
     ):
         if isinstance(error, kind):

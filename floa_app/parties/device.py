@@ -16,6 +16,7 @@ from floa_app.training.batches import Job, Noise
 from floa_app.training.learner import Learner, Trained
 from floa_app.training.state import StateStore
 from strategies.audit.protocol import Encode, RoundProtocol
+from strategies.private.exposure import EXPOSED, ExposedError, Guard
 from strategies.protocol.global_model import GlobalModel
 from strategies.protocol.packets import Failure, Packet, Reply
 from strategies.seeding import derive_seed
@@ -46,6 +47,7 @@ class Devices:
         protocol: How their updates leave.
         secrecy: Where their noise and their accounts come from.
         attackers: Which of them misbehave, and how.
+        guard: In a private run without noise, what bounds the numbers opened about each.
     """
 
     learner: Learner
@@ -55,21 +57,34 @@ class Devices:
     protocol: RoundProtocol
     secrecy: Secrecy
     attackers: Attackers
+    guard: Guard | None = None
 
     def train(self, round_: int, model: GlobalModel, ids: Sequence[int]) -> dict[int, Reply]:
         """Each device's reply. In a simulation, one that crashes costs only its own update."""
         model = model.to(self.learner.network.initial.weights.device)
         now = _Round(round_, model, self.protocol.encoder(round_, model))
-        idle = [k for k in ids if self._need_not_train(round_, k)]
-        devices = [self._device(k, now) for k in ids if k not in idle]
+        replies: dict[int, Reply] = {k: Failure(EXPOSED) for k in ids if not self._may_show(k)}
+        idle = [k for k in ids if k not in replies and self._need_not_train(round_, k)]
         untrained = Trained(model.weights, model.buffers)
-        replies = {k: self._upload(self._device(k, now), untrained, now) for k in idle}
+        replies |= {k: self._upload(self._device(k, now), untrained, now) for k in idle}
+        devices = [self._device(k, now) for k in ids if k not in replies]
         for group in self.learner.groups([device.job for device in devices]):
             if self.learner.budget:
                 replies |= {devices[i].id: self._train_noisily(devices[i], now) for i in group}
             else:
                 replies |= self._train_group([devices[i] for i in group], now)
         return {k: replies[k] for k in ids} if idle else replies
+
+    def _may_show(self, device: int) -> bool:
+        """Whether its guard lets it take part, in which case the round is booked."""
+        try:
+            if self.guard:
+                self.guard.of_device(len(self.rows[device]), self.secrecy).pay()
+        except ExposedError:
+            if self.secrecy.is_real:  # for its own log
+                raise
+            return False
+        return True
 
     def _need_not_train(self, round_: int, device: int) -> bool:
         """Only where each device trains by itself, so that the others round as they did."""

@@ -1,6 +1,5 @@
 """Everything that a run is made of, and the parties that it makes. Needs only PyTorch and NumPy."""
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -17,6 +16,7 @@ from floa_app.parties.device import Devices
 from floa_app.parties.root_backend import LearnerBackend
 from floa_app.parties.secrecy import Secrecy, Simulated, SimulatedOnOwnData
 from floa_app.support.memory import memory_of
+from floa_app.training.budget import coarse_count
 from floa_app.training.evaluation import Metrics
 from floa_app.training.learner import Learner
 from floa_app.training.state import StateStore
@@ -24,6 +24,7 @@ from strategies.audit.auditor import Auditor
 from strategies.audit.judge import Judge
 from strategies.audit.protocol import Clear, RoundProtocol
 from strategies.audit.root import Root
+from strategies.private.exposure import Guard
 from strategies.private.keys import Keyring
 from strategies.protocol.global_model import GlobalModel
 from strategies.protocol.packets import Packet
@@ -67,6 +68,7 @@ class Experiment:
         positive: Of two classes, the one that the figures speak of.
         auditors: How many share the root data.
         liars: How many of them side with the attackers.
+        guard: In a private run without noise, what bounds the numbers opened about a device.
     """
 
     seed: int
@@ -82,6 +84,7 @@ class Experiment:
     positive: int = 1
     auditors: int = 1
     liars: int = 0
+    guard: Guard | None = None
 
     @property
     def has_secret_noise(self) -> bool:
@@ -131,7 +134,7 @@ class Experiment:
         """
         if self.learner.budget is None:
             return dict(rows)
-        return {k: round(2 ** (round(2 * math.log2(own)) / 2)) for k, own in rows.items()}
+        return {k: coarse_count(own) for k, own in rows.items()}
 
     @property
     def initial_model(self) -> GlobalModel:
@@ -153,6 +156,10 @@ class Experiment:
         """The misbehaving devices, with what they know."""
         return Attackers(self.threats, self.learner, self.data, self.split.devices, self.seed)
 
+    def guard_of(self, device: int) -> Guard | None:
+        """That device's guard, if the run has any."""
+        return self.guard and self.guard.of_device(len(self.split.devices[device]), self.secrecy)
+
     def make_server(self) -> Server:
         """The task server, which gets no examples."""
         plan, trainer, count = self.server, self.learner.trainer, len(self.split.devices)
@@ -170,7 +177,7 @@ class Experiment:
     def make_devices(self, store: StateStore) -> Devices:
         """The devices, which get neither the rule nor the root data's rows."""
         own = self.learner, self.split.devices, self.seed, store
-        return Devices(*own, self.protocol, self.secrecy, self.attackers)
+        return Devices(*own, self.protocol, self.secrecy, self.attackers, self.guard)
 
     def audit(
         self, store: StateStore, request: Packet, number: int = 0, spool: Spool | None = None

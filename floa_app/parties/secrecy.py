@@ -4,17 +4,20 @@ That is `seed` for a benchmark, and the operating system and a folder for real d
 """
 
 import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 
 from floa_app.parties.accounts import Account, AccountFile, SeededAccount
 from floa_app.support.errors import InputError, blame
 from floa_app.training.state import StateStore
 from strategies.private import keys
-from strategies.private.keystream import SEED_SIZE, repeatable_seed
+from strategies.private.keys import SEED_SIZE
+from strategies.private.keystream import repeatable_seed
 
 ACCOUNT = "privacy-account.json"
 
@@ -47,6 +50,12 @@ class Simulated:
 
     def public_key(self) -> X25519PublicKey:
         return self.secret_key().public_key()
+
+    def signing_key(self, device: int) -> Ed25519PrivateKey:
+        return Ed25519PrivateKey.from_private_bytes(self.draw("device's key", device))
+
+    def roster(self, devices: Sequence[int]) -> set[bytes]:
+        return {self.signing_key(own).public_key().public_bytes_raw() for own in devices}
 
     def draw(self, *purpose: int | str) -> bytes:
         return repeatable_seed(self.seed, *purpose)
@@ -89,6 +98,10 @@ class Real(keys.KeyFolder):
     def public_key(self) -> X25519PublicKey:
         with blame(f"a private device needs {keys.PUBLIC_KEY}, from the auditor itself"):
             return super().public_key()
+
+    def signing_key(self, device: int) -> Ed25519PrivateKey:
+        with blame(f"a private device needs {keys.SIGNING_KEY}, from `floa deploy request`"):
+            return super().signing_key(device)
 
     def noise_seed(self, round_: int, device: int) -> bytes:
         return self.draw()

@@ -18,6 +18,7 @@ from floa_app.runs.assessment import assess
 from floa_app.runs.checkpoints import Checkpoint, Checkpoints
 from floa_app.runs.devices import device_rows, suspicion, write_devices
 from floa_app.runs.display import Display
+from floa_app.runs.exposure import left_out, objections, require_round
 from floa_app.runs.failures import RunFailure, diverged, failure_of
 from floa_app.runs.finish_file import write_finish
 from floa_app.runs.folder import Line, RunFolder
@@ -30,6 +31,8 @@ from floa_app.support.errors import InputError, RunError, describe
 from floa_app.support.spreadsheets import one_line
 from floa_app.training.evaluation import Evaluator
 from strategies.audit.judge import DIVERGED, AuditorLostError
+from strategies.private.opening import UNKNOWN
+from strategies.private.sealing import SHUT
 from strategies.protocol.global_model import GlobalModel
 from strategies.protocol.packets import prefixed, under
 from strategies.results import RoundResult
@@ -56,6 +59,8 @@ class Run:
     started: float = field(default_factory=time.monotonic)
     lines: list[Line] = field(default_factory=list)
     devices: list[Line] = field(default_factory=list)
+    cautions: list[str] = field(default_factory=list)
+    """Warnings from before the start, which are given with the others."""
     warnings: list[str] = field(default_factory=list)
     summary: Line = field(default_factory=dict)
     finish: Finish = field(default_factory=Finish)
@@ -71,6 +76,10 @@ class Run:
             raise InputError(f"the run is at round {last}, past num-server-rounds; use resume-from")
         self.privacy = RunPrivacy(self.settings, self.experiment, self.folder, last, self.deployed)
         self.experiment = self.privacy.checked_experiment()
+        if not self.deployed and last < self.settings.run.num_server_rounds:
+            require_round(self.experiment)
+            counts = len(self.experiment.split.devices), self.experiment.protocol.fewest
+            self.cautions += left_out(objections(self.experiment), *counts)
 
     def complete(self, start_engine: Callable[[], Engine]) -> Line:
         """Train to the end and return the summary, which a failure leaves too."""
@@ -85,7 +94,7 @@ class Run:
             self.privacy.carry_over_accounts()
             start = self._rewind()
             self.display.begin(self.settings, self.experiment, self.folder)
-            self._warn(warnings_about(self.settings, self.experiment))
+            self._warn([*self.cautions, *warnings_about(self.settings, self.experiment)])
             self.folder.note(self.facts)
             if start.round:
                 self.display.say(f"Resuming after round {start.round}")
@@ -200,8 +209,15 @@ class Run:
     def _require_devices(self, result: RoundResult) -> None:
         """Stop a run whose devices have not answered for some rounds. Refused updates count."""
         answered = result.device_bytes or any(SPENT in own.reason for own in result.records)
+        # Or their keys are wrong, and each round would use up what their guards allow.
+        shut = [own for own in result.records if own.reason in (SHUT, UNKNOWN)]
+        if shut and len(result.records) - len(shut) < self.experiment.protocol.fewest:
+            answered = False
         self._silent_rounds = 0 if answered else self._silent_rounds + 1
         if self._silent_rounds >= min(_ROUNDS_WITHOUT_DEVICES, self.settings.run.num_server_rounds):
+            if shut:
+                name = self._names().get(shut[0].device)
+                raise RunError(f"the auditor opens too few updates. Of {name}: {shut[0].reason}")
             cause = result.records[0].reason if result.records else result.skipped
             raise RunError(
                 f"no device sent an update in the last {self._silent_rounds} rounds: {cause}"

@@ -109,10 +109,13 @@ class RunPrivacy:
             return ["everything: a benchmark's noise comes from seed, which is no secret"]
         simulated = not self.deployed
         named = {
-            "the fitted preprocessing (means, deviations, names of columns and categories)": True,
+            "the fitted preprocessing (means, deviations, quantiles, columns and categories)": True,
             "the names of the classes": bool(data.classes),
             "the names of the sites": self.deployed or bool(data.sites),
             "how many examples each device has, and whether its training fails": True,
+            "a person as a whole: the budget is for one row, and group-column gives one several": (
+                bool(self.settings.data.group_column) or data.row_groups is not None
+            ),
             "all figures on test and validation data": True,
             "the root data": self.deployed or bool(data.root_examples),
             "the root data, which is borrowed from the devices": (

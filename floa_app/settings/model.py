@@ -16,6 +16,7 @@ CHOSEN_FROM_THE_DATA = (
     *("model", "hidden-size", "standardise", "num-server-rounds", "local-steps", "batch-size"),
     *("server-optimizer", "server-optimizer-options", "root", "root-size"),
     *("validation-fraction", "keep-best", "calibrate", "adapt"),
+    *("strategy-options", "privacy-clip"),
 )
 """Likewise, but on own data these are chosen only once it has been read."""
 # Since `flwr run` sends a value for every setting.
@@ -133,7 +134,7 @@ def validate(values: Mapping[str, Any], deployed: bool = False) -> Settings:
         defaults["attack"] = "none"
     if settings.data.has_sites or deployed:
         defaults |= {"fraction-train": 1, "weighting": "rows"}
-    return settings.with_defaults(defaults)
+    return settings.with_defaults(defaults | ({"private": True} if deployed else {}))
 
 
 def flower_defaults() -> dict[str, Scalar]:

@@ -303,8 +303,7 @@ class DefenceSpec(Spec):
     )
     private: bool = setting(
         False,
-        "Mask each update. The auditor can still rebuild a small site's rows, "
-        "and the server root examples.",
+        "Mask each update (secure aggregation). On in a new deployment on your own data.",
         _AGREED,
     )
     fewest_contributors: Int = setting(
@@ -313,6 +312,12 @@ class DefenceSpec(Spec):
         _MAY_CHANGE,
         ge=3,
         le=4096,
+    )
+    most_audited_rounds: Int = setting(
+        1000,
+        "With `private`: how many rounds this real auditor ever audits, over all runs.",
+        _MAY_CHANGE,
+        ge=1,
     )
     privacy_epsilon: OptionalFloat = optional(
         0.0,

@@ -51,6 +51,11 @@ class Budget:
         return max(0.0, float(found[0]))
 
 
+def coarse_count(count: int) -> int:
+    """The nearest power of √2, which seldom shows whether one example is there."""
+    return round(2 ** (round(2 * math.log2(max(1, count))) / 2))
+
+
 def rounds_to_plan(rounds: int, fraction: float) -> int:
     """How often a device is selected is binomial. About one in fifty is selected more often."""
     mean = rounds * fraction

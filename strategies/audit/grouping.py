@@ -3,14 +3,15 @@
 import numpy as np
 from torch import Tensor
 
-_REGRESSION_GROUPS = 10
+from strategies.rules.root_data import REGRESSION_GROUPS
+
 _SIZES = (2, 6, 16, 40)
 _CONCENTRATIONS = (0.1, 10.0)
 _POPULATIONS = 1 / 3
 _HELD_OUT = 0.25
 
 
-def groups_of(targets: Tensor, count: int = _REGRESSION_GROUPS) -> np.ndarray:
+def groups_of(targets: Tensor, count: int = REGRESSION_GROUPS) -> np.ndarray:
     """Each example's class; for a regression, the quantile in which its first target lies.
 
     For masks, that of their mean.

@@ -41,6 +41,9 @@ class RoundProtocol(ABC):
     allows_repeats = True
     """Whether a real device may send the same update again when a round is repeated."""
 
+    fewest = 1
+    """How many updates a round needs."""
+
     reply_models = 1
     """How many times as large as the model an auditor's reply may be."""
 
@@ -52,8 +55,8 @@ class RoundProtocol(ABC):
     def check_rule(self, rule: Rule) -> None:  # noqa: B027
         """Raise `ValueError` if the rule cannot judge such updates."""
 
-    def check_model(self, size: int) -> None:  # noqa: B027
-        """Raise `ValueError` if a model of so many trained values does not suit it."""
+    def count_evaluation(self) -> None:  # noqa: B027
+        """Raise `RefusedError` if this auditor may measure no further model on its data."""
 
     def check_count(self, count: int) -> None:  # noqa: B027
         """Raise `CannotAggregateError` if a round cannot have so many updates."""

@@ -1,7 +1,7 @@
 """The root data as a rule sees it, in `floa run` and in any Flower app alike."""
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 
@@ -70,9 +70,15 @@ class RootTraining(RootData):
 
 @dataclass
 class Root(RootTraining, RootExamples):
-    """Root data whose examples are at hand in `backend`. The auditor trains as a device does."""
+    """Root data whose examples are at hand in `backend`. The auditor trains as a device does.
+
+    Attributes:
+        disguise: Changes the lessons whose updates a private round shows to the server: the root
+            update, the references and the mislabelled ones.
+    """
 
     backend: Backend
+    disguise: Callable[[Lesson], Lesson] | None = None
     _rehearsals: dict[tuple[int, int], Rehearsal | None] = field(default_factory=dict)
     _noises: dict[int, Tensor] = field(default_factory=dict)
 
@@ -92,7 +98,7 @@ class Root(RootTraining, RootExamples):
 
     def references(self, most: int) -> References:
         parts, examples = self._reference_parts(most, np.arange(len(self.backend.labels)))
-        found = self._once(f"references-{most}", partial(self.train_on, parts))
+        found = self._once(f"references-{most}", partial(self.train_on, parts, range(len(parts))))
         return References(require_finite(found["updates"]), examples)
 
     def rehearse(self, most: int, count: int) -> Rehearsal | None:
@@ -113,14 +119,27 @@ class Root(RootTraining, RootExamples):
         with torch.no_grad():
             return self.subject.at(weights).outputs(self._noises[count])
 
-    def train_on(self, parts: Parts) -> Tensors:
-        """What `Backend.train` gives for these sets of rows. It leaves no state behind."""
+    def buffers(self) -> Tensors:
+        if not self.disguise:
+            return super().buffers()
+        every: Parts = [(np.arange(len(self.backend.labels)), None)]  # blends have other statistics
+        return under("buffer", self._once("buffers", partial(self.train_on, every)))
+
+    def train_on(self, parts: Parts, shown: Container[int] = ()) -> Tensors:
+        """What `Backend.train` gives for these sets of rows. It leaves no state behind.
+
+        `shown` has the positions of those that need the `disguise`.
+        """
         lessons = [Lesson(rows, self._seed(k), change) for k, (rows, change) in enumerate(parts)]
+        lessons = [self._disguised(own) if k in shown else own for k, own in enumerate(lessons)]
         return self.backend.train(self.model, self.round, lessons)
 
     def _train(self) -> Tensors:
-        lesson = Lesson(np.arange(len(self.backend.labels)), self._seed())
+        lesson = self._disguised(Lesson(np.arange(len(self.backend.labels)), self._seed()))
         return self.backend.train(self.model, self.round, [lesson], remembers=True)
+
+    def _disguised(self, lesson: Lesson) -> Lesson:
+        return self.disguise(lesson) if self.disguise else lesson
 
     @cached_property
     def _sample(self) -> np.ndarray:
@@ -155,7 +174,8 @@ class Root(RootTraining, RootExamples):
         parts, examples = self._reference_parts(most, used)
         parts += self._pretended_parts(held, count, rng)
         parts += (wrong := self._mislabelled_parts(used))
-        found = self._once(f"rehearsal-{most}-{count}", partial(self.train_on, parts))
+        shown = {*range(len(examples)), *range(len(parts) - len(wrong), len(parts))}
+        found = self._once(f"rehearsal-{most}-{count}", partial(self.train_on, parts, shown))
         updates, mislabelled = found["updates"].split([len(examples) + count, len(wrong)])
         references, pretenders = require_finite(updates).split([len(examples), count])
         sample = self._balanced

@@ -1,6 +1,8 @@
 """Make one node of anyone's Flower app the auditor."""
 
+import sys
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,7 +16,7 @@ from strategies.audit.auditor import Auditor
 from strategies.audit.backend import Tensors
 from strategies.audit.callbacks import CallbackRoot, Train, TrainClasses
 from strategies.audit.module_backend import ModuleBackend, RootRecipe
-from strategies.audit.protocol import Clear
+from strategies.audit.protocol import Clear, RoundProtocol
 from strategies.audit.root import Root, RootTraining
 from strategies.flower import wire
 from strategies.flower.discretion import clear_to_leave, discreetly
@@ -23,6 +25,7 @@ from strategies.flower.roles import has_auditor_role, serve_role
 from strategies.private.contributors import FEWEST
 from strategies.private.keys import KeyFolder
 from strategies.private.protocol import Private
+from strategies.private.questions import MOST_ROUNDS
 from strategies.protocol.global_model import GlobalModel
 from strategies.protocol.packets import Packet, RefusedError
 from strategies.rules.base import require
@@ -46,6 +49,7 @@ def serve_auditor(
     folder: str | Path | None = None,
     private: str | Path | None = None,
     fewest_contributors: int = FEWEST,
+    most_audited_rounds: int = MOST_ROUNDS,
     **recipe: Any,
 ) -> None:
     """Add the auditor's message handlers to `app`.
@@ -73,9 +77,10 @@ def serve_auditor(
         folder: Where the evidence against devices is kept, by run, so that it survives a restart
             of this node. Without one it is in `context.state`.
         private: For a private federation, the folder that was given to `make_auditor_key`.
-            The record of opened masks is kept there too. The server then sees updates from the
-            root data, and can rebuild examples from them.
+            Its `devices` folder holds the approved devices' public keys, and the record of opened
+            masks is kept there too. Give `model` and `data`, which hide the root data better.
         fewest_contributors: With `private`, refuse a step that fewer devices carry.
+        most_audited_rounds: With `private`, how many a real node audits over all runs.
 
     Example:
         ```python
@@ -83,9 +88,10 @@ def serve_auditor(
         ```
     """
     judge = rules.for_an_app(rule)
-    protocol = (
-        Clear() if private is None else Private(KeyFolder(Path(private)), fewest_contributors)
-    )
+    protocol: RoundProtocol = Clear()
+    if private is not None:
+        keys = KeyFolder(Path(private))
+        protocol = Private(keys, fewest_contributors, most_rounds=most_audited_rounds)
     protocol.check_rule(judge)
     if train is not None or (model is None and protocol.always_audited and not judge.needs_root):
         given = model is not None or data is not None or recipe
@@ -114,7 +120,10 @@ def serve_auditor(
         memory = InFolder(Path(folder, f"run-{context.run_id}")) if folder else InContext(context)
         own_seed = _own_seed(context, request) if seed is None else seed
         auditor = Auditor(judge, partial(make_root, context), memory, own_seed)
-        return Message(wire.to_content(protocol.answer(auditor, request)), reply_to=message)
+        own = protocol
+        if isinstance(protocol, Private) and _is_simulated(context, request):
+            own = replace(protocol, most_rounds=sys.maxsize)
+        return Message(wire.to_content(own.answer(auditor, request)), reply_to=message)
 
     @app.query("audit")
     def audit(message: Message, context: Context) -> Message:
@@ -124,10 +133,14 @@ def serve_auditor(
         return discreetly(partial(answer, message, context), message, _FAILED, harmless)
 
 
-def _own_seed(context: Context, request: Packet) -> int:
-    # Real nodes may have a simulation's config, and a server alone must not fix their draws.
+def _is_simulated(context: Context, request: Packet) -> bool:
+    """Real nodes may have a simulation's config, and a server alone must not fix their draws."""
     looks_simulated = context.node_config.keys() == {"partition-id", "num-partitions"}
-    if looks_simulated and request.header.get("simulated") is True:
+    return looks_simulated and request.header.get("simulated") is True
+
+
+def _own_seed(context: Context, request: Packet) -> int:
+    if _is_simulated(context, request):
         return 0
     if _SECRET not in context.state:
         context.state[_SECRET] = ConfigRecord({"seed": str(secret_seed())})

@@ -19,6 +19,7 @@ from strategies.findings import UNSEEN, Finding
 from strategies.flower import wire
 from strategies.flower.guarded_grid import GuardedGrid, matched
 from strategies.flower.nodes import Nodes
+from strategies.flower.private_mod import DIRECTIONS
 from strategies.flower.wrapped import Wrapped
 from strategies.flower_internals.grids import is_flowers_own, is_simulation
 from strategies.flower_internals.privacy_wrappers import refuse_privacy_wrappers
@@ -29,6 +30,7 @@ from strategies.protocol.global_model import GlobalModel
 from strategies.results import RoundResult
 from strategies.round import Server, Transport, play_round
 from strategies.rules.base import require
+from strategies.rules.updates import MOST_DIRECTIONS
 from strategies.sampling import round_size, select_devices
 from strategies.seeding import secret_seed
 
@@ -59,8 +61,7 @@ class RobustStrategy(Strategy):
         observe: Score the updates, but average them all, to try the audit without risk.
         seed: Seeds the selection of devices, and rules that draw at random. By default it is 0
             in a simulation, and a fresh secret in deployment.
-        private: Take only masked updates, from clients with `private_mod`. It needs an auditor,
-            and does not hide the root data from the server; see docs/threat-model.md.
+        private: Take only masked updates, from clients with `private_mod`. It needs an auditor.
         fewest_contributors: With `private`, refuse a step that fewer devices carry.
     """
 
@@ -116,6 +117,8 @@ class RobustStrategy(Strategy):
         self._asked: dict[int, Message] = {}
         self._evaluating: dict[int, Message] = {}
         self._warned: set[str] = set()
+        self._directions: int | None = None
+        """The most that a private auditor has asked for. Devices count by it."""
 
     def summary(self) -> None:
         """Log the rule and the auditor."""
@@ -147,9 +150,10 @@ class RobustStrategy(Strategy):
         self._types = {name: tensor.dtype for name, tensor in state.items()}
         self._model = GlobalModel.of(state, self._buffers).to(self._device)
         rule.check_layout(self._model.layout)
-        self._server.judge.protocol.check_model(self._model.layout.size)
         if self._keys:
             self._keys.run = str(grid.run.run_id)
+            told = MOST_DIRECTIONS if self._directions is None else self._directions
+            config = ConfigRecord({**config, DIRECTIONS: told})
         devices = self._connect(grid)
         if self._wrapped:
             self._asked = self._wrapped.requests("train", server_round, arrays, config, grid)
@@ -168,6 +172,8 @@ class RobustStrategy(Strategy):
         self._nodes.deliver(replies := list(replies) if self._wrapped else replies)
         result = play_round(self._server, self._transport, server_round, self._model)
         self.last_round = result
+        if result.directions is not None:
+            self._directions = max(self._directions or 0, result.directions)
         self._log_round(server_round, result)
         metrics = MetricRecord(
             {

@@ -1,5 +1,4 @@
 """The private audit: secure aggregation, with a rule that judges masked updates. Needs no flwr.
 
-No party receives a device's update whole. That does not hide every example: the auditor can rebuild
-a small device's, and the server many of the root data's. docs/threat-model.md says how.
+No party receives a device's update whole. docs/threat-model.md says what each still learns.
 """

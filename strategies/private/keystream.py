@@ -5,14 +5,21 @@ import hashlib
 import numpy as np
 import torch
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from torch import Tensor
 
-SEED_SIZE = 32
+from strategies.private.keys import SEED_SIZE
 
 
 def repeatable_seed(*key: int | str) -> bytes:
     """For a simulation, in place of a seed from the operating system."""
     return hashlib.sha256(repr(key).encode()).digest()
+
+
+def derived(secret: bytes, *purpose: int | str) -> bytes:
+    """A seed for this purpose, which tells nothing about the secret or its other seeds (HKDF)."""
+    return HKDF(SHA256(), SEED_SIZE, None, repr(purpose).encode()).derive(secret)
 
 
 class Keystream:

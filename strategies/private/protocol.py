@@ -11,7 +11,8 @@ from torch import Tensor
 from strategies.audit.auditor import Auditor
 from strategies.audit.messages import Answer, AuditRequest
 from strategies.audit.protocol import AskAuditors, Encode, Replies, RoundProtocol, valid_replies
-from strategies.private.auditor import answer_privately
+from strategies.private import length_check, questions
+from strategies.private.auditor import PrivateAuditor
 from strategies.private.contributors import (
     FEWEST,
     MOST_DEVICES,
@@ -21,9 +22,9 @@ from strategies.private.contributors import (
     require_fewest,
 )
 from strategies.private.keys import Keyring
-from strategies.private.measuring import measure, weighted_total
+from strategies.private.measuring import SKETCH_SIZE, measure, weighted_total
 from strategies.private.sealing import Occasion
-from strategies.private.shares import Masker, admit_share, require_hidden, unmasked
+from strategies.private.shares import Masker, Parts, admit_share, unmasked
 from strategies.protocol.admission import admit_all, check_buffers, check_form, forms_of
 from strategies.protocol.buffers import Buffers
 from strategies.protocol.encodings import encode_upload
@@ -33,7 +34,6 @@ from strategies.protocol.packets import (
     Packet,
     RefusedError,
     Reply,
-    digest,
     prefixed,
     printable,
     under,
@@ -52,14 +52,18 @@ class Private(RoundProtocol):
     Attributes:
         keys: This party's keys and secret draws.
         fewest: The fewest devices that this party lets carry a step.
+        most_directions: The server measures along no more, since the devices' guards count on it.
+        most_rounds: How many the auditor ever audits.
     """
 
     keys: Keyring
     fewest: int = FEWEST
+    most_directions: int = MOST_DIRECTIONS
+    most_rounds: int = questions.MOST_ROUNDS
 
     always_audited = True
     allows_repeats = False  # two steps that shared one update would help to isolate it
-    reply_models = MOST_DIRECTIONS // 2  # a direction takes two bytes for each value
+    reply_models = MOST_DIRECTIONS // 2 + 1  # a direction takes two bytes for each value
 
     def __post_init__(self) -> None:
         require_fewest(self.fewest)
@@ -77,9 +81,6 @@ class Private(RoundProtocol):
                 "override weigh in place of judge"
             )
 
-    def check_model(self, size: int) -> None:
-        require_hidden(size)
-
     def check_count(self, count: int) -> None:
         if not self.fewest <= count <= MOST_DEVICES:
             raise CannotAggregateError(
@@ -88,16 +89,25 @@ class Private(RoundProtocol):
             )
 
     def check_key(self, is_auditor: bool) -> None:
-        (self.keys.secret_key if is_auditor else self.keys.public_key)()
+        if is_auditor:
+            self.keys.secret_key()
+            self.keys.roster(())
+        else:
+            self._masker(0)
+
+    def count_evaluation(self) -> None:
+        questions.count_evaluation(self.keys.ledger, self.most_rounds)
+
+    def _masker(self, device: int) -> Masker:
+        return Masker(self.keys.public_key(), self.keys.signing_key(device), self.fewest)
 
     def encoder(self, round_: int, model: GlobalModel) -> Encode:
         occasion = Occasion(self.keys.run, round_, model)
-        masker = Masker(self.keys.public_key(), self.fewest)
 
         def encode(update: Tensor, buffers: Buffers, device: int) -> Reply:
             try:
-                rounding = self.keys.draw("rounding", round_, device)
-                return masker.mask(update, occasion, device, rounding)
+                draws = self.keys.draw("masking", round_, device)
+                return self._masker(device).mask(update, occasion, device, draws)
             except RefusedError as error:
                 return Failure(f"it cannot mask its update: {error}")
 
@@ -125,23 +135,23 @@ class Private(RoundProtocol):
 
         size = result.model.layout.size
         request = AuditRequest(round_, rule.name, result.model, {}, rows=result.rows)
-        common = request.pack()
-        first = common.with_header({"private": "directions"})
-        (directions,) = valid_replies(ask, first, partial(_read_directions, size), result).values()
-        # Drawn only now, when no device can change its share any more.
+        # Drawn only now, when no device can change its share or its deal any more.
         sketch = self.keys.draw("sketch", round_)
-        measured = measure(read, (len(updates), size), directions.numpy(), sketch)
-        header = {
-            "private": "verdict",
-            "run": self.keys.run,
-            "devices": updates.devices,
-            "fewest": self.fewest,
-            "sketch": sketch.hex(),
-            "directions": digest({"directions": directions}, {}),
-        }
-        seals = torch.stack([updates.row(k)[size:].clone() for k in range(len(updates))])
-        shares = prefixed("shares", {"seals": seals, "measured": torch.from_numpy(measured)})
-        second = Packet({**common.header, **header}, {**common.tensors, **shares})
+        about = {"run": self.keys.run, "devices": updates.devices, "sketch": sketch.hex()}
+        common = request.pack().with_header({**about, "fewest": self.fewest})
+        ends = [Parts.of(updates.row(k)[size:].clone()) for k in range(len(updates))]
+        seals = np.stack([own.seal for own in ends])
+
+        first = _with_shares(common, "directions", seals=seals)
+        named = partial(self._read_directions, (len(updates), size))
+        ((directions, of_masks),) = valid_replies(ask, first, named, result).values()
+        result.directions = len(directions)
+        measured = measure(read, (len(updates), size), directions, sketch)
+        sketches, products = np.hsplit(measured, [SKETCH_SIZE])
+        pairs = zip(sketches + of_masks, ends, strict=True)
+        mixed = np.stack([length_check.mixed(whole, own.deal, sketch) for whole, own in pairs])
+
+        second = _with_shares(common, "verdict", seals=seals, mixed=mixed, products=products)
         reader = partial(_read_verdict, replace(request, uploads=updates.packets))
         ((name, (answer, reply)),) = valid_replies(ask, second, reader, result).items()
         result.verdicts = {name: reply.header}
@@ -154,15 +164,24 @@ class Private(RoundProtocol):
         return replace(answer, step=step, buffers=under("buffer", reply.tensors))
 
     def answer(self, auditor: Auditor, packet: Packet) -> Packet:
-        return answer_privately(auditor, packet, self.keys, self.fewest)
+        return PrivateAuditor(auditor, self.keys, self.fewest, self.most_rounds).answer(packet)
+
+    def _read_directions(
+        self, shape: tuple[int, int], reply: Packet
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Them, and the masks' sketches. Their number bounds what the auditor learns."""
+        (count, size), tensors, most = shape, dict(reply.tensors), self.most_directions
+        found = tensors.pop("directions", torch.zeros(0, size, dtype=torch.int16))
+        if found.dtype != torch.int16 or found.shape[1:] != (size,) or len(found) > most:
+            raise RefusedError(f"it must ask for at most {most} directions of the model")
+        check_form(tensors, {"sketches": ((count, SKETCH_SIZE), torch.int32)})
+        return found.numpy(), tensors["sketches"].numpy()
 
 
-def _read_directions(size: int, reply: Packet) -> Tensor:
-    """Their number bounds what the auditor learns about each update."""
-    found = reply.tensors.get("directions", torch.zeros(0, size, dtype=torch.int16))
-    if found.dtype != torch.int16 or found.shape[1:] != (size,) or len(found) > MOST_DIRECTIONS:
-        raise RefusedError(f"it must ask for at most {MOST_DIRECTIONS} directions of the model")
-    return found
+def _with_shares(common: Packet, wanted: str, **shares: np.ndarray) -> Packet:
+    tensors = {name: torch.from_numpy(own.copy()) for name, own in shares.items()}
+    header = {**common.header, "private": wanted}
+    return Packet(header, {**common.tensors, **prefixed("shares", tensors)})
 
 
 def _read_verdict(request: AuditRequest, reply: Packet) -> tuple[Answer, Packet]:

@@ -2,40 +2,42 @@
 
 import secrets
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 from torch import Tensor
 
 from strategies.private.contributors import FEWEST
-from strategies.private.keystream import SEED_SIZE, Keystream
-from strategies.private.measuring import SKETCH_SIZE
+from strategies.private.keys import SEED_SIZE
+from strategies.private.keystream import Keystream, derived
+from strategies.private.length_check import DEAL_WORDS, deal
 from strategies.private.sealing import SEALED_WORDS, Occasion, Secret
 from strategies.protocol.admission import check_form, check_update
 from strategies.protocol.global_model import GlobalModel
 from strategies.protocol.packets import PROTOCOL_VERSION, Packet, RefusedError
 from strategies.protocol.updates import Upload
 from strategies.rules.numerics.arithmetic import column_blocks, norm
-from strategies.rules.updates import MOST_DIRECTIONS
 
 LENGTH = 1 << 16
 """Of every update once it is in whole numbers."""
-SMALLEST_MODEL = 10 * (SKETCH_SIZE + MOST_DIRECTIONS)
 
 _HEADER = {"version": PROTOCOL_VERSION, "holds": "share"}
 
 
-def require_hidden(size: int) -> None:
-    """Refuse a model so small that one round's numbers would nearly give each update away.
+class Parts(NamedTuple):
+    """Of an upload. They travel as one array, since Flower frames each with hundreds of bytes."""
 
-    A larger one does not hide a small device's examples, which are far fewer unknowns.
-    """
-    if size < SMALLEST_MODEL:
-        raise ValueError(
-            f"a private model needs {SMALLEST_MODEL:,} trained values, and this one has {size:,}: "
-            f"the auditor learns up to {SKETCH_SIZE + MOST_DIRECTIONS} numbers about each update"
-        )
+    share: np.ndarray
+    seal: np.ndarray
+    deal: np.ndarray
+
+    @classmethod
+    def of(cls, upload: Tensor) -> "Parts":
+        """Views of the upload's one array."""
+        return cls(*np.split(upload.numpy(), [-SEALED_WORDS - DEAL_WORDS, -DEAL_WORDS]))
 
 
 def rounded(vector: Tensor, length: int, seed: bytes) -> np.ndarray:
@@ -55,35 +57,36 @@ class Masker:
 
     Attributes:
         auditor: The key to which it seals each mask's seed.
+        key: With which it signs that seed.
         fewest: How many devices its owner wants in a step.
     """
 
     auditor: X25519PublicKey
+    key: Ed25519PrivateKey
     fewest: int = FEWEST
 
     def mask(
-        self, update: Tensor, occasion: Occasion, device: int, rounding: bytes | None = None
+        self, update: Tensor, occasion: Occasion, device: int, draws: bytes | None = None
     ) -> Packet:
-        """The masked update and its seal. `rounding` seeds the rounding to whole numbers.
+        """The masked update, its seal and its deal for the check on its length.
 
-        The mask is always fresh. It cancels exactly, so a simulation fixes `rounding` alone.
+        The mask is always fresh. It cancels exactly, so a simulation fixes only the other `draws`.
         """
-        require_hidden(len(update))
+        draws = draws or secrets.token_bytes(SEED_SIZE)
         length = float(norm(update))
         check_update(update, length * length)
-        values = rounded(update, LENGTH, rounding or secrets.token_bytes(SEED_SIZE))
-        return self.mask_values(values, length, occasion, device)
+        values = rounded(update, LENGTH, derived(draws, "rounding"))
+        return self.mask_values(values, length, occasion, device, derived(draws, "matrix"))
 
     def mask_values(
-        self, values: np.ndarray, length: float, occasion: Occasion, device: int
+        self, values: np.ndarray, length: float, occasion: Occasion, device: int, matrix: bytes
     ) -> Packet:
         """Mask an update that is in whole numbers already, and claim `length` for it."""
         seed = secrets.token_bytes(SEED_SIZE)
-        sealed = occasion.seal(Secret(seed, length, self.fewest), device, self.auditor)
+        sealed = occasion.seal(Secret(seed, length, self.fewest), device, self.auditor, self.key)
         share = values - Keystream(seed).words(len(values), "<i4")
-        # In one array, since Flower frames each with more bytes than the seal has.
-        both = np.concatenate([share, np.frombuffer(sealed, "<i4")])
-        return Packet(_HEADER, {"update": torch.from_numpy(both)})
+        parts = Parts(share, np.frombuffer(sealed, "<i4"), deal(seed, matrix))
+        return Packet(_HEADER, {"update": torch.from_numpy(np.concatenate(parts))})
 
 
 def admit_share(packet: Packet, model: GlobalModel) -> Upload:
@@ -91,13 +94,14 @@ def admit_share(packet: Packet, model: GlobalModel) -> Upload:
     packet.check_version()
     if packet.header.get("holds") != "share":
         raise RefusedError("it is not masked, and this run is private")
-    check_form(packet.tensors, {"update": ((model.layout.size + SEALED_WORDS,), torch.int32)})
+    size = model.layout.size + SEALED_WORDS + DEAL_WORDS
+    check_form(packet.tensors, {"update": ((size,), torch.int32)})
     return Upload(packet.tensors["update"], None, {}, Packet(_HEADER, packet.tensors))
 
 
 def unmasked(packet: Packet, occasion: Occasion, device: int, key: X25519PrivateKey) -> Tensor:
     """What a server and an auditor that collude would learn."""
-    share, sealed = np.split(packet.tensors["update"].numpy(), [-SEALED_WORDS])
-    secret = occasion.open(sealed.tobytes(), device, key)
+    share, sealed, _ = Parts.of(packet.tensors["update"])
+    secret, _ = occasion.open(sealed.tobytes(), device, key)
     values = share + Keystream(secret.seed).words(len(share), "<i4")
     return torch.from_numpy(values * (secret.length / LENGTH)).float()

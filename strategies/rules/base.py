@@ -12,7 +12,7 @@ from strategies.rules.limits import Options, Whole
 from strategies.rules.numerics.arithmetic import median, ratio, weighted_sum
 from strategies.rules.root_data import RootData, RootExamples
 from strategies.rules.sizes import Sizes
-from strategies.rules.updates import CannotAggregateError, Matrix, Updates
+from strategies.rules.updates import MOST_DIRECTIONS, CannotAggregateError, Matrix, Updates
 
 
 def usual_length(lengths: Tensor, noisy: tuple[float, float]) -> Tensor:
@@ -260,9 +260,18 @@ class Rule(Options):
     def directions(self, context: Context) -> Tensor:
         """The `(g, d)` vectors whose inner products with masked updates `weigh` will ask for.
 
-        The server sees them, and can rebuild examples from those that come from the root data.
+        The server sees them. So in a private round the root update and the references are trained
+        on made-up examples, or get noise.
         """
         return torch.zeros(0, len(context.require_weights()))
+
+    def most_directions(self, classes: int) -> int:
+        """A bound on their number, by which devices count what is opened about them.
+
+        `classes` is 0 for a task without any. A subclass that overrides only `directions` counts
+        as asking for the most that any rule may.
+        """
+        return 0
 
     def check_count(self, count: int) -> None:
         """Raise `CannotAggregateError` if `count` updates are too few."""
@@ -289,6 +298,14 @@ def decide(rule: Rule, updates: Updates, context: Context) -> Decision:
         outcome = rule(updates.matrix(), context)
         decision = outcome.verdict, outcome.step
     return _completed(rule, decision, len(updates), context)
+
+
+def directions_asked(rule: Rule, classes: int) -> int:
+    """The most directions that a private round of this rule has."""
+    names = {"directions", "most_directions"}
+    nearest = next(vars(own) for own in type(rule).__mro__ if names & vars(own).keys())
+    stated = rule.most_directions(classes) if "most_directions" in nearest else MOST_DIRECTIONS
+    return min(stated, MOST_DIRECTIONS)
 
 
 def _completed(rule: Rule, decision: Decision, count: int, context: Context) -> Decision:

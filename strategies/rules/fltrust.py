@@ -33,3 +33,6 @@ class FLTrust(Rule):
 
     def directions(self, context: Context) -> Tensor:
         return context.require_root().update()[None]
+
+    def most_directions(self, classes: int) -> int:
+        return 1

@@ -7,6 +7,9 @@ from typing import Protocol
 
 from torch import Tensor
 
+REGRESSION_GROUPS = 10
+"""Without classes, the root examples fall into so many groups, by their targets."""
+
 
 @dataclass(frozen=True)
 class References:

@@ -1,8 +1,8 @@
 """What a rule may ask of a round's updates, wherever they are kept."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -80,8 +80,13 @@ class Masked(Updates):
     """The `(g, d)` vectors that the rule asked about."""
     products: Tensor
     """The updates' `(n, g)` inner products with them."""
-    sketches: Tensor
-    """A short random projection of each update. Their cosines are roughly the updates' own."""
+    error: float = 0.0
+    """The standard error of an update's cosine with a direction, if those were given noise."""
+
+    def only(self, rows: Sequence[int]) -> "Masked":
+        """Those of the updates."""
+        lengths, products = self.claimed_lengths[rows], self.products[rows]
+        return replace(self, claimed_lengths=lengths, products=products)
 
     @property
     def shape(self) -> tuple[int, int]:

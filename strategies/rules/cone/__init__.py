@@ -21,7 +21,7 @@ from strategies.rules.cone.weighing import doubts, fitted, limited, prior_of
 from strategies.rules.limits import Count
 from strategies.rules.memory import Remembering
 from strategies.rules.numerics.arithmetic import clipping_factors
-from strategies.rules.root_data import References, Rehearsal, RootExamples
+from strategies.rules.root_data import REGRESSION_GROUPS, References, Rehearsal, RootExamples
 from strategies.rules.updates import MOST_DIRECTIONS, Masked, Updates
 
 _FIRST_PRETENDERS, _PRETENDERS = 24, 4
@@ -69,7 +69,7 @@ class ConeAudit(Remembering):
         if noisy and not isinstance(updates, Masked):
             updates = as_masked(updates.matrix(), self.directions(context))
         if isinstance(updates, Masked):
-            view = projected_view(references, context.layout, updates, pretenders, noisy)
+            view = projected_view(references, updates, pretenders, context)
         else:
             rows = torch.cat([references.updates, updates.matrix(), pretenders])
             view = View.of(references, context.layout, rows)
@@ -86,10 +86,16 @@ class ConeAudit(Remembering):
         found = [references.updates]
         if rehearsal.mislabelled is not None:
             found.append(rehearsal.mislabelled)
-        room = min(_PROBES, MOST_DIRECTIONS - sum(map(len, found)))
+        wanted = _PROBES if rehearsal.has_classes and rehearsal.mislabelled is None else 1
+        room = min(wanted, MOST_DIRECTIONS - sum(map(len, found)))
         if room > 0 and not context.noisy_lengths():  # noise has no balance
             found.append(probes(references.updates, context.layout, room, context.generator))
         return torch.cat(found)
+
+    def most_directions(self, classes: int) -> int:
+        # Classes that the root data lacks get a group of their own.
+        references = min(classes or REGRESSION_GROUPS, self.groups) + (classes > self.groups)
+        return references + (_PROBES if self.bar is None else 0)  # or two mislabelled, and one
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         super().load_state_dict(migrated(state))

@@ -5,8 +5,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from strategies.rules.base import Context
 from strategies.rules.cone.view import View
-from strategies.rules.layout import Layout
 from strategies.rules.numerics.arithmetic import ratio
 from strategies.rules.numerics.geometry import pairwise_cosines
 from strategies.rules.numerics.kernels import gram
@@ -14,38 +14,38 @@ from strategies.rules.root_data import References
 from strategies.rules.updates import Masked
 
 _NEGLIGIBLE = 1e-6  # of the largest eigenvalue; references can be parallel
+_TIMES_ERROR = 10  # what the directions differ by less would show mostly the error
+_SAME = 0.005
 
 
 def as_masked(updates: Tensor, directions: Tensor) -> Masked:
     """Clear updates, reduced to what a private audit would show of them."""
     g, products = len(directions), gram(torch.cat([directions, updates])).cpu()
-    return Masked(products.diagonal()[g:].sqrt(), directions, products[g:, :g], updates)
+    return Masked(products.diagonal()[g:].sqrt(), directions, products[g:, :g])
 
 
 def projected_view(
-    references: References,
-    layout: Layout | None,
-    updates: Masked,
-    pretenders: Tensor,
-    noisy: tuple[float, float] | None,
+    references: References, updates: Masked, pretenders: Tensor, context: Context
 ) -> View:
-    """Pretend devices are seen in the same way, so that they stay a fair measure.
-
-    `noisy` has the least and the most length of an honest update, if devices add noise.
-    """
+    """Pretend devices are seen in the same way, so that they stay a fair measure."""
     count, directions = len(updates), updates.directions
     pretended = as_masked(pretenders, directions)
     products = torch.cat([updates.products, pretended.products])
+    claimed = torch.cat([updates.claimed_lengths, pretended.claimed_lengths])
+    between = gram(directions).cpu()
+    most = claimed[:, None] * between.diagonal().sqrt()
+    if updates.error:
+        draws = torch.randn(pretended.products.shape, generator=context.generator)
+        products[count:] += updates.error * most[count:] * draws
     g = len(references.updates)
     rows = directions.new_empty(g + len(products), directions.shape[1])
     rows[:g] = references.updates
-    torch.matmul(_coefficients(products, directions), directions, out=rows[g:])
-    view = View.of(references, layout, rows)
-    cosines = view.cosines.clone()
-    cosines[:count, :count] = pairwise_cosines(gram(updates.sketches.float()).cpu())
-    view = replace(view, cosines=cosines, is_projected=True)
-    lengths = torch.cat([updates.claimed_lengths, pretended.claimed_lengths]).max(view.lengths)
-    if noisy:
+    mixtures = _coefficients(products, between, updates.error).to(directions)
+    torch.matmul(mixtures, directions, out=rows[g:])
+    view = View.of(references, context.layout, rows)
+    view = replace(view, cosines=_are_copies(ratio(products, most)).double(), is_projected=True)
+    lengths = claimed.max(view.lengths)
+    if noisy := context.noisy_lengths():
         # The rest of an update is nearly all noise, of which little falls in the span.
         blur = lengths.clamp(max=noisy[1]) * (len(directions) / updates.shape[1]) ** 0.5
         blur[count:] = 0
@@ -55,9 +55,15 @@ def projected_view(
     return replace(view, lengths=lengths, share=share, mirrored=mirrored)
 
 
-def _coefficients(products: Tensor, directions: Tensor) -> Tensor:
-    """The mixtures of the directions that have these products with them."""
-    between = gram(directions).cpu()
-    lengths = between.diagonal().sqrt()
-    inverse = torch.linalg.pinv(pairwise_cosines(between), rtol=_NEGLIGIBLE, hermitian=True)
-    return ratio(ratio(products, lengths) @ inverse, lengths).to(directions)
+def _are_copies(cosines: Tensor) -> Tensor:
+    """Which updates have the same cosines with all directions, far more nearly than by chance."""
+    distances = torch.cdist(cosines, cosines, compute_mode="donot_use_mm_for_euclid_dist")
+    return distances <= _SAME * cosines.norm(dim=1)
+
+
+def _coefficients(products: Tensor, between: Tensor, error: float) -> Tensor:
+    """The mixtures of the directions that have these products with them, give or take `error`."""
+    lengths, cosines = between.diagonal().sqrt(), pairwise_cosines(between)
+    drowned = (_TIMES_ERROR * error) ** 2
+    inverse = torch.linalg.pinv(cosines, atol=drowned, rtol=_NEGLIGIBLE, hermitian=True)
+    return ratio(ratio(products, lengths) @ inverse, lengths)

@@ -17,7 +17,7 @@ MOST_RISING = 0.3
 _BENEFIT_OF_DOUBT = 0.01  # what wrong labels must explain, of the longest corner's square
 _TOO_LONG = 10
 _OPPOSED = 0.3
-_FEW_ROWS, _AMONG_FEW = 50, 0.5
+_FEW_ROWS, _AMONG_FEW, _AMONG_FEW_MASKED = 50, 0.5, 0.35
 _BEYOND = 0.7  # of the gap between the pretend devices' median and their high values
 
 
@@ -70,8 +70,9 @@ def limits(honest: Tensor, view: View, rehearsal: Rehearsal, rows: Tensor) -> Te
     margins = torch.tensor(least).repeat(len(rows), 1)
     # A few rows can all be hard ones. With two classes, or masked, they look like wrong ones.
     if rehearsal.mislabelled is not None or view.is_projected:
+        among_few = _AMONG_FEW_MASKED if rehearsal.mislabelled is None else _AMONG_FEW
         for name in ("swapped", "harm"):
-            margins[:, COLUMN[name]].clamp_(min=_AMONG_FEW * (rows < _FEW_ROWS))
+            margins[:, COLUMN[name]].clamp_(min=among_few * (rows < _FEW_ROWS))
     else:
         margins[rows < _FEW_ROWS, COLUMN["swapped"]] = torch.inf
     # For the same reason, the pretend devices' high values say nothing about Swapped.
@@ -118,10 +119,10 @@ def _swapped(view: View, rehearsal: Rehearsal) -> Tensor:
     """
     if rehearsal.mislabelled is None:
         return torch.zeros_like(view.share)
-    corners, g = (
-        torch.cat([view.references.updates, rehearsal.mislabelled]),
-        len(view.references.updates),
-    )
+    right = view.references.updates
+    if isinstance(view.blur, Tensor):  # with noise, fewer rows than a batch make a shorter update
+        right = torch.cat([right, torch.zeros_like(right[:1])])
+    corners, g = torch.cat([right, rehearsal.mislabelled]), len(right)
     between, towards = gram(corners).cpu(), (view.updates.double() @ corners.double().T).cpu()
     towards[:, g:] -= _BENEFIT_OF_DOUBT * between.diagonal().max()
     shares, gap = nearest_mixtures(between, towards, view.lengths)

@@ -35,7 +35,7 @@ class View:
     layout: Layout | None
     lengths: Tensor
     cosines: Tensor
-    """Between the updates. Those too low for copies may be 0."""
+    """Between the updates. Those too low for copies may be 0. If projected, 1 marks a copy."""
     share: Tensor
     """The length of its projection on the cone, over its own."""
     mirrored: Tensor
@@ -149,7 +149,7 @@ class View:
         well each device hides it behind its own training.
         """
         g = self.products.shape[1]
-        are_cosines_rough = isinstance(self.blur, Tensor) or g + len(self.lengths) >= _MANY
+        are_cosines_rough = self.is_projected or g + len(self.lengths) >= _MANY
         if are_cosines_rough or self.updates.shape[1] < _FEW_WEIGHTS:
             return self.copies(kept)
         cosines, lengths = self.cosines[kept][:, kept], self.lengths[kept]
