@@ -13,10 +13,12 @@ def add(
     products: np.ndarray,
 ) -> None:
     """Add a share to its sketches' `tables`, and to its `products` with the directions."""
-    for k in range(len(tables)):
-        table, own = tables[k], places[k]
+    for k in range(0, len(tables), 2):  # two at a time, so that their additions overlap
+        one, other, here, there = tables[k], tables[k + 1], places[k], places[k + 1]
         for j in range(len(values)):
-            table[own[j]] += values[j]
+            value = values[j]
+            one[here[j]] += value
+            other[there[j]] += value
     for k in range(len(directions)):
         direction, total = directions[k], np.uint32(0)
         for j in range(len(values)):

@@ -48,7 +48,7 @@ def in_whole_numbers(directions: Tensor, noise: float, secret: bytes) -> Tensor:
         factor = LENGTH / (float(norm(direction)) or 1)
         for block in column_blocks(direction[None]):
             values = direction[block].detach().cpu().float().numpy() * factor
-            values += _normal_quantiles(noise * LENGTH)[draws.words(len(values), "<u2")]
+            values += _normal_quantiles(noise * LENGTH).take(draws.words(len(values), "<u2"))
             whole[k, block] = np.rint(values, out=values)
     return torch.from_numpy(whole)
 

@@ -17,7 +17,7 @@ SKETCHES, BUCKETS = 8, 32
 SKETCH_SIZE = SKETCHES * BUCKETS
 
 _PLACES = 2 * BUCKETS  # a bucket, and a sign
-_BLOCK = 1 << 16
+_BLOCK = 1 << 15
 _COMPILE_FROM = 1 << 19
 
 Read = Callable[[int, slice], np.ndarray]

@@ -28,22 +28,30 @@ def projected_view(
     references: References, updates: Masked, pretenders: Tensor, context: Context
 ) -> View:
     """Pretend devices are seen in the same way, so that they stay a fair measure."""
-    count, directions = len(updates), updates.directions
-    pretended = as_masked(pretenders, directions)
-    products = torch.cat([updates.products, pretended.products])
-    claimed = torch.cat([updates.claimed_lengths, pretended.claimed_lengths])
-    between = gram(directions).cpu()
+    count, directions, g = len(updates), updates.directions, len(references.updates)
+    k, known = len(directions), [directions, *([pretenders] if len(pretenders) else [])]
+    if not (are_asked := torch.equal(references.updates, directions[:g])):
+        known.append(references.updates)
+    among = gram(torch.cat(known) if len(known) > 1 else directions).cpu()
+    between, pretended = among[:k, :k], slice(k, k + len(pretenders))
+    products = torch.cat([updates.products, among[pretended, :k]])
+    claimed = torch.cat([updates.claimed_lengths, among.diagonal()[pretended].sqrt()])
     most = claimed[:, None] * between.diagonal().sqrt()
     if updates.error:
-        draws = torch.randn(pretended.products.shape, generator=context.generator)
+        draws = torch.randn(len(pretenders), k, generator=context.generator)
         products[count:] += updates.error * most[count:] * draws
-    g = len(references.updates)
-    rows = directions.new_empty(g + len(products), directions.shape[1])
-    rows[:g] = references.updates
-    mixtures = _coefficients(products, between, updates.error).to(directions)
-    torch.matmul(mixtures, directions, out=rows[g:])
-    view = View.of(references, context.layout, rows)
-    view = replace(view, cosines=_are_copies(ratio(products, most)).double(), is_projected=True)
+    mixtures, identity = (
+        _coefficients(products, between, updates.error),
+        torch.eye(len(among)).double(),
+    )
+    every = torch.cat([identity[:g] if are_asked else identity[-g:], mixtures @ identity[:k]])
+    inner = every @ among @ every.T
+    inner.diagonal().clamp_(min=0)
+    view = View.with_products(
+        references, context.layout, mixtures.to(directions) @ directions, inner
+    )
+    copies = _are_copies(ratio(products, most)).double()
+    view = replace(view, cosines=copies, span=(mixtures, directions))
     lengths = claimed.max(view.lengths)
     if noisy := context.noisy_lengths():
         # The rest of an update is nearly all noise, of which little falls in the span.

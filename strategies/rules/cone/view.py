@@ -48,21 +48,34 @@ class View:
     """The inner products of the references, and then of the updates, with the references."""
     blur: Tensor | float = 0.0
     """How much of its length may be the noise of differential privacy."""
-    is_projected: bool = False
-    """Then `updates` has only their parts in the span of the directions that were asked about."""
+    span: tuple[Tensor, Tensor] | None = None
+    """If only projections are known: `updates` as `(n, k)` mixtures of `(k, d)` directions."""
 
     @classmethod
     def of(cls, references: References, layout: Layout | None, rows: Tensor) -> "View":
         """Measure the rows that follow the references' own updates in `rows`."""
         g = len(references.updates)
         products = (gram(rows) if len(rows) < _MANY else close_products(rows, g, _COPY)).cpu()
+        return cls.with_products(references, layout, rows[g:], products)
+
+    @classmethod
+    def with_products(
+        cls, references: References, layout: Layout | None, updates: Tensor, products: Tensor
+    ) -> "View":
+        """From the inner products among the references, followed by the updates."""
+        g = len(references.updates)
         require(bool(products.isfinite().all()), "training on the root data gave NaN or infinity")
         lengths, cosines = products.diagonal().sqrt(), pairwise_cosines(products)
         share, mirrored = (cone_shares(cosines[:g, :g], way * cosines[g:, :g]) for way in (1, -1))
         bound = _bound(lengths[:g], references.known)
         nearest = lengths[cosines[g:, :g].argmax(dim=1)]
         own = lengths[g:], cosines[g:, g:], share, mirrored
-        return cls(references, rows[g:], layout, *own, bound, nearest, products[:, :g])
+        return cls(references, updates, layout, *own, bound, nearest, products[:, :g])
+
+    @property
+    def is_projected(self) -> bool:
+        """Whether `updates` has only their parts in the span of the directions."""
+        return self.span is not None
 
     @cached_property
     def coverage(self) -> float:

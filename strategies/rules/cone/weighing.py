@@ -1,5 +1,6 @@
 """How much each admitted update counts. A low weight is no accusation."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -46,7 +47,15 @@ def fitted(
     view: View, kept: Tensor, prior: Tensor, scales: Tensor, steps: int, context: Context
 ) -> Tensor:
     """The weights of the `kept` updates after the fit."""
-    best = _fit(view.updates[kept.to(view.updates.device)], scales[kept], prior, steps, context)
+    loss, start = partial(context.require_root().loss, balanced=True), context.require_weights()
+    mixtures, rows = view.span or (None, view.updates[kept.to(view.updates.device)])
+
+    def slopes(coefficients: Tensor) -> Tensor:
+        if mixtures is None:
+            return loss_slopes(loss, start, rows, coefficients)
+        return mixtures[kept] @ loss_slopes(loss, start, rows, coefficients @ mixtures[kept])
+
+    best = _fit(slopes, scales[kept], prior, steps)
     # A loss that sees only some classes would starve the others.
     return torch.lerp(prior, best, view.coverage**_COVERAGE_POWER)
 
@@ -61,12 +70,13 @@ def limited(weights: Tensor, prior: Tensor, view: View, copies: Tensor, count: i
     return within(weights, least, most)
 
 
-def _fit(updates: Tensor, scales: Tensor, prior: Tensor, steps: int, context: Context) -> Tensor:
+def _fit(
+    slopes_at: Callable[[Tensor], Tensor], scales: Tensor, prior: Tensor, steps: int
+) -> Tensor:
     """From `prior`, towards the weights with the least class-balanced loss on the root data."""
-    loss, start = partial(context.require_root().loss, balanced=True), context.require_weights()
     logits, adam = prior.log(), Adam(_FIT_RATE)
     for _ in range(steps):
         weights = logits.softmax(dim=0)
-        slopes = scales * loss_slopes(loss, start, updates, weights * scales)
+        slopes = scales * slopes_at(weights * scales)
         logits = logits - adam.step(weights * (slopes - weights @ slopes))
     return logits.softmax(dim=0)
