@@ -98,7 +98,8 @@ def test_a_page_names_only_commands_flags_settings_and_files_that_exist(page, mo
     for name in re.findall(r"[Ss]weep:? `([\w-]+)`", text):
         assert (PROJECT / f"benchmarks/sweeps/{name}.toml").exists(), name
     for module in re.findall(r"python -m ([\w.]+)", text):
-        assert module in ("pip", "venv") or (PROJECT / f"{module.replace('.', '/')}.py").exists()
+        files = (PROJECT / f"{module.replace('.', '/')}{end}.py" for end in ("", "/__main__"))
+        assert module in ("pip", "venv") or any(own.exists() for own in files)
 
 
 def test_the_readme_counts_rightly_and_leads_to_every_page():

@@ -53,7 +53,10 @@ def by_the_auditor(rows: int, seed: int, steps: int) -> Iterator[str]:
 def by_the_server(seed: int, rounds: int, **data: Any) -> Iterator[str]:
     experiment = private_experiment(**data, num_server_rounds=rounds, seed=seed)
     root, layout = _inputs(experiment, experiment.split.root), experiment.initial_model.layout
-    unrelated = experiment.data.test.inputs_at(torch.arange(len(root))).flatten(1)
+    test, others = experiment.data.test, np.concatenate(experiment.split.devices)
+    tested = test.inputs_at(torch.arange(len(test.targets))).flatten(1)
+    spare = _inputs(experiment, np.setdiff1d(others, experiment.split.root))
+    unrelated = torch.cat([tested, spare])[: len(root)]
     yield _line("as many unrelated examples, as guesses", errors([unrelated], root))
     for name, noise in {
         "no defence": 0,
@@ -83,7 +86,7 @@ def main() -> None:
     parser.add_argument("party", choices=["auditor", "server"])
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--rows", type=int, nargs="+", default=[5, 10, 30, 90, 200])
-    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--steps", type=int, default=500)
     parser.add_argument("--table", help="with the columns site and label; by default the digits")
     given = parser.parse_args()
     table = {"dataset": given.table, "label": "label", "site_column": "site"} if given.table else {}

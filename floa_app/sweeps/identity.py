@@ -77,7 +77,11 @@ def _left_open(settings: Settings) -> list[str]:
     if not settings.has_own_data or (
         has_model and has_recipe and has_split and not spec.validation_fraction
     ):
-        return []
+        return (
+            ["privacy-clip"]
+            if settings.defence.privacy_epsilon and "privacy-clip" not in given
+            else []
+        )
     return [key for key in CHOSEN_FROM_THE_DATA if key not in given] + (
         [] if has_recipe else ["recipe"]
     )
