@@ -42,8 +42,10 @@ class Matching:
         guessed = [(0.5 * torch.randn(len(own), width, generator=draws)) for own in labels]
         adam = torch.optim.Adam([own.requires_grad_() for own in guessed], _RATE)
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(adam, steps)
-        for _ in range(steps):
-            rounds = torch.randperm(len(self._weights), generator=draws)[:_ROUNDS_AT_ONCE]
+        for done in torch.linspace(0, 1, steps).tolist():
+            # Later models fit the rows, and leave the search many false minima.
+            reach = max(_ROUNDS_AT_ONCE, round(len(self._weights) * done**2))
+            rounds = torch.randperm(reach, generator=draws)[:_ROUNDS_AT_ONCE]
             updates = [self._updates(rounds, *own) for own in zip(guessed, labels, strict=True)]
             adam.zero_grad()
             self._mismatch(rounds, torch.stack(updates, dim=1), numbers).backward()
@@ -67,7 +69,7 @@ class Matching:
         return torch.cat(terms, dim=1).square().sum()
 
     def _updates(self, rounds: Tensor, rows: Tensor, labels: Tensor) -> Tensor:
-        """One step in each of these rounds. A ReLU's switch gets a slope, to guide the search."""
+        """One step in each round. A ReLU's switch gets a slope, to guide the search."""
         learner = self.heard.experiment.learner
         first, bias, last, offset = learner.network.layout.views(self._weights[rounds]).values()
         before = rows @ first.mT + bias[:, None]
