@@ -69,7 +69,8 @@ def test_each_folder_holds_only_its_own_secrets(federation):
         if p.is_file() and b"PRIVATE KEY" in p.read_bytes()
     }
     nodes = {f"{name}/node.key" for name in ("auditor-0", "device-0", "device-1", "device-2")}
-    assert secrets == {"server/server.key", "auditor-0/signing.key", *nodes}
+    signers = {own.replace("node.key", "signing.key") for own in nodes}
+    assert secrets == {"server/server.key", *signers, *nodes}
     assert len({(federation / name).read_bytes() for name in secrets}) == 6
     assert {(federation / name).stat().st_mode & 0o777 for name in secrets} == {0o600}
     assert all(
