@@ -71,7 +71,7 @@ def test_each_folder_holds_only_its_own_secrets(federation):
     nodes = {f"{name}/node.key" for name in ("auditor-0", "device-0", "device-1", "device-2")}
     signers = {own.replace("node.key", "signing.key") for own in nodes}
     assert secrets == {"server/server.key", *signers, *nodes}
-    assert len({(federation / name).read_bytes() for name in secrets}) == 6
+    assert len({(federation / name).read_bytes() for name in secrets}) == 9
     assert {(federation / name).stat().st_mode & 0o777 for name in secrets} == {0o600}
     assert all(
         (party / "start.sh").exists() and list(party.glob("*.service"))
