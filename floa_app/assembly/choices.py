@@ -84,9 +84,10 @@ def _model(settings: Settings, data: Data, rows: int) -> Choices:
 
 def _clip(settings: Settings, data: Data) -> Choices:
     """Under plain SGD the clip also sets the pace, and an MLP's gradients grow with its inputs."""
-    spec, inputs = settings.training, math.prod(data.description()["input-shape"])
+    spec = settings.training
     if not settings.defence.privacy_epsilon or spec.task or spec.model != "mlp":
         return {}
+    inputs = math.prod(data.description()["input-shape"])
     return {"privacy-clip": 3.0 if inputs >= _MANY_INPUTS else 2.0}
 
 

@@ -7,12 +7,7 @@ from floa_app.assembly.choices import require_validation
 from floa_app.assembly.classes import positive_position, with_positive_class
 from floa_app.assembly.defence import build_optimizer, build_trainer, check_defence, rule_maker
 from floa_app.assembly.plugins import make_own_code_importable
-from floa_app.assembly.privacy import (
-    build_budget,
-    build_guard,
-    build_protocol,
-    check_model,
-)
+from floa_app.assembly.privacy import build_budget, build_guard, build_protocol, check_model
 from floa_app.assembly.problem import Problem, load_problem
 from floa_app.assembly.threats import build_threats, named_attackers
 from floa_app.data.examples import Data
@@ -115,8 +110,9 @@ def experiment_for(
     make_rule = rule_maker(settings, threats)
     check_model(settings, problem.network)
     training, defence = settings.training, settings.defence
-    trainer, budget = build_trainer(settings, make_rule()), build_budget(settings)
-    directions = directions_asked(make_rule(), len(problem.data.classes))
+    rule = make_rule()
+    trainer, budget = build_trainer(settings, rule), build_budget(settings)
+    directions = directions_asked(rule, len(problem.data.classes))
     server = ServerPlan(
         settings.run.fraction_train,
         training.server_learning_rate,

@@ -86,15 +86,15 @@ def _node_has_its_keys(party: Party) -> None:
     keys.read_key(party.folder / "node.key")
     if party.config.role == "auditor":
         read_signing_key(party.folder)
-    protocol = build_protocol(party.settings, Real(party.folder))
+    protocol = build_protocol(party.settings, own := Real(party.folder))
     protocol.check_key(is_auditor=party.config.role == "auditor")
     if party.config.role == "auditor" and (spec := party.settings.defence).private:
-        if (count := len(Real(party.folder).roster(()))) < spec.fewest_contributors:
+        if (count := len(own.roster(()))) < spec.fewest_contributors:
             raise InputError(
                 f"it has approved {count} devices, and a step needs {spec.fewest_contributors}; "
                 "see `floa deploy approve --help`"
             )
-        if not audits_left(Real(party.folder).ledger, spec.most_audited_rounds):
+        if not audits_left(own.ledger, spec.most_audited_rounds):
             raise InputError(ROUNDS_SPENT)
     if not party.approved_apps():
         raise InputError("approved-apps.txt is empty, so this node will run nothing")

@@ -150,8 +150,8 @@ def _rows_in(content: RecordDict) -> int | None:
 
 def _columns_of(model: GlobalModel) -> int:
     """The first layer's inputs if that is dense, and otherwise many."""
-    first = next(iter(model.layout.views(model.weights).values()))
-    return first.shape[1] if first.ndim == 2 else model.layout.size
+    first = model.layout.shapes[0]
+    return first[1] if len(first) == 2 else model.layout.size
 
 
 def _content_of(reply: Message) -> RecordDict:
