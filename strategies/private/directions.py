@@ -13,6 +13,7 @@ from strategies.private.keystream import Keystream, derived
 from strategies.private.shares import rounded
 from strategies.protocol.packets import RefusedError, digest
 from strategies.rules.numerics.arithmetic import column_blocks, norm
+from strategies.rules.numerics.kernels.threads import in_threads
 from strategies.rules.updates import MOST_DIRECTIONS
 
 LENGTH = 1 << 14
@@ -40,16 +41,20 @@ def in_whole_numbers(directions: Tensor, noise: float, secret: bytes) -> Tensor:
     if len(directions) > MOST_DIRECTIONS:
         raise RefusedError(f"the rule asks for over {MOST_DIRECTIONS} directions")
     whole = np.empty(require_finite(directions).shape, np.int16)
-    for k, direction in enumerate(directions):
+
+    def fill(k: int) -> None:
+        direction = directions[k]
         if not noise:
             whole[k] = rounded(direction, LENGTH, derived(secret, "rounding", k))
-            continue
+            return
         draws = Keystream(derived(secret, "noise", digest({"direction": direction}, {})))
         factor = LENGTH / (float(norm(direction)) or 1)
         for block in column_blocks(direction[None]):
             values = direction[block].detach().cpu().float().numpy() * factor
             values += _normal_quantiles(noise * LENGTH).take(draws.words(len(values), "<u2"))
             whole[k, block] = np.rint(values, out=values)
+
+    in_threads(fill, range(len(whole)))
     return torch.from_numpy(whole)
 
 

@@ -25,7 +25,7 @@ from strategies.rules.root_data import REGRESSION_GROUPS, References, Rehearsal,
 from strategies.rules.updates import MOST_DIRECTIONS, Masked, Updates
 
 _FIRST_PRETENDERS, _PRETENDERS = 24, 4
-_PROBES = 3
+_PROBES, _MISLABELLED = 3, 2  # the mislabelled directions take the places of probes
 _MIRRORED = "rising", "harm"
 _NOISY_CLIP = 1.25  # times the usual length with noise
 
@@ -86,8 +86,8 @@ class ConeAudit(Remembering):
         found = [references.updates]
         if rehearsal.mislabelled is not None:
             found.append(rehearsal.mislabelled)
-        wanted = _PROBES if rehearsal.has_classes and rehearsal.mislabelled is None else 1
-        room = min(wanted, MOST_DIRECTIONS - sum(map(len, found)))
+        wanted = _PROBES if rehearsal.has_classes else _MISLABELLED
+        room = min(wanted + len(found[0]), MOST_DIRECTIONS) - sum(map(len, found))
         if room > 0 and not context.noisy_lengths():  # noise has no balance
             found.append(probes(references.updates, context.layout, room, context.generator))
         return torch.cat(found)
@@ -95,7 +95,9 @@ class ConeAudit(Remembering):
     def most_directions(self, classes: int) -> int:
         # Classes that the root data lacks get a group of their own.
         references = min(classes or REGRESSION_GROUPS, self.groups) + (classes > self.groups)
-        return references + (_PROBES if self.bar is None else 0)  # or two mislabelled, and one
+        if self.bar is not None:
+            return references
+        return references + (_PROBES if classes else _MISLABELLED)
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         super().load_state_dict(migrated(state))
@@ -138,7 +140,7 @@ class ConeAudit(Remembering):
                     limited(weights, prior, view, copies, len(devices)) if rehearsal else weights
                 )
             scores[kept] = weights
-        device = view.updates.device
+        device = view.rows.device
         return replace(admission, scores=scores.to(device), scales=scales.to(device))
 
     @property

@@ -79,4 +79,4 @@ def _reason(shown: Sequence[bool], case: Evidence) -> str:
 def _sketch(memory: Memory, view: View, context: Context) -> Sketch:
     if "sketch-seed" not in memory:
         memory["sketch-seed"] = torch.randint(2**62, (), generator=context.generator)
-    return Sketch(view.updates.shape[1], view.body, int(memory["sketch-seed"]))
+    return Sketch(view.size, view.body, int(memory["sketch-seed"]))

@@ -1,8 +1,11 @@
 """Under a softmax, what one class's weights gain the others lose: their mean is 0."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
+from strategies.rules.cone.view import View
 from strategies.rules.layout import Layout
 from strategies.rules.numerics.arithmetic import ratio
 
@@ -10,11 +13,14 @@ ROUNDING = 1e-3
 """The most imbalance that still counts as none."""
 
 
-def imbalance(updates: Tensor, layout: Layout | None) -> Tensor:
+def imbalance(view: View) -> Tensor:
     """The share of each update's output layer that is common to all its rows."""
-    if (rows := _output_rows(updates, layout)) is None:
-        return torch.zeros(len(updates), dtype=torch.float64)
-    rows = rows.double()
+    if (layers := _output_rows(view.rows, view.layout)) is None:
+        return torch.zeros_like(view.share)
+    return _common_share(replace(view, rows=layers).mapped(Tensor.double))
+
+
+def _common_share(rows: Tensor) -> Tensor:
     shared = rows.mean(dim=1, keepdim=True).expand_as(rows)
     return ratio(shared.norm(dim=(1, 2)), rows.norm(dim=(1, 2))).cpu()
 
@@ -25,8 +31,8 @@ def probes(references: Tensor, layout: Layout | None, count: int, draws: torch.G
     An honest update's product with each is 0, so they tell the auditor nothing about it.
     """
     found = references.new_zeros(count, references.shape[1])
-    rows = _output_rows(found, layout)
-    if rows is None or imbalance(references, layout).max() > ROUNDING:
+    rows, layers = _output_rows(found, layout), _output_rows(references, layout)
+    if rows is None or layers is None or _common_share(layers.double()).max() > ROUNDING:
         return found[:0]
     rows += torch.randn(count, 1, rows.shape[2], generator=draws).to(rows)
     return found

@@ -16,7 +16,7 @@ def over_the_bar(
     """A record is a device's number of updates, and the sums of their shares and leads."""
     bar = height * view.coverage * float((everyone[:, 1] / everyone[:, 0]).quantile(0.9))
     # The bar is relative, so it would sink if nearly every device sent noise.
-    of_noise = (len(view.references.updates) / view.updates.shape[1]) ** 0.5
+    of_noise = (len(view.references.updates) / view.size) ** 0.5
     chance = min(_TIMES_CHANCE * of_noise, height / 4)
     share, mean_share = view.share[: len(records)], records[:, 1] / records[:, 0]
     return Verdict.passing(

@@ -95,7 +95,7 @@ class Clues:
         """
         if (rows := self.rehearsal.table) is None or self.view.layout is None:
             return None
-        layers = self.view.layout.views(self.view.updates).values()
+        layers = self.view.layout.views(self.view.rows).values()
         firsts = [0, *accumulate(self._columns.values())][:-1]
         for weight, bias in pairwise(layers):
             if weight.shape == (*bias.shape, rows.shape[1]):

@@ -32,7 +32,7 @@ class Confusion:
         """That of the update in this row, over its length. None if it cannot be read."""
         if self._reading is None:
             return None
-        rows = self._output_rows(self.view.updates[row])
+        rows = self._output_rows(self.view.rows[row])
         return ratio(rows @ self._reading[1], self.view.lengths[row]).float()
 
     def wrong_shares(self) -> Tensor:
@@ -46,7 +46,7 @@ class Confusion:
             return torch.zeros_like(self.view.share)
         rise = self._traces(self.view.references.updates[self.view.references.known]).mean()
         fall = (-self._traces(relabelled)).max(_UNTRAINED * rise)
-        return ratio(-self._traces(self.view.updates), fall).clamp(0, 1)
+        return ratio(-self._traces(self.view.rows), fall).clamp(0, 1)
 
     def _traces(self, updates: Tensor) -> Tensor:
         assert self._reading is not None

@@ -63,8 +63,8 @@ def leanings(
 
     energies = (view.reaches[:count] * (lengths * scales)[:, None, None]).square()
     inside, outside = (energies * view.agreement[:, None]).unbind(dim=2)
-    asked = sketch(view.updates[:count], scales)
-    model = sketch(weights[None])[0] if weights is not None else 0 * asked[0]
+    asked = _finite(view.mapped(sketch, count) * scales[:, None])
+    model = _finite(sketch(weights[None])[0]) if weights is not None else 0 * asked[0]
     moves = _moves_since(memory, names, asked, model, sketch)
     # For each device, part and witness: a signed amount, and the most that it could be.
     now = torch.stack([signal * (inside - outside), inside + outside, signal * moves, moves.abs()])
@@ -88,7 +88,8 @@ def _trust_in_the_path(
 
     Devices that had taken the model over would otherwise be proved right by its path.
     """
-    asked = sketch(view.references.updates[view.references.known].mean(dim=0, keepdim=True))
+    usual = view.references.updates[view.references.known].mean(dim=0, keepdim=True)
+    asked = _finite(sketch(usual))
     moves = _moves_since(memory, ["root"], asked, model, sketch)
     (sums,) = _added(memory, "overall", ["root"], torch.stack([moves, moves.abs()], dim=2))
     return (2 * ratio(*sums.T)).clamp(0, 1)
@@ -122,3 +123,7 @@ def _added(
     sums = rows + kept * torch.stack([memory.get(key, nothing).cpu() for key in keys])
     memory.update((key, row.clone()) for key, row in zip(keys, sums, strict=True))
     return sums
+
+
+def _finite(sketches: Tensor) -> Tensor:
+    return sketches.float().nan_to_num(0, 0, 0)

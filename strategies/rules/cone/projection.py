@@ -40,18 +40,14 @@ def projected_view(
     if updates.error:
         draws = torch.randn(len(pretenders), k, generator=context.generator)
         products[count:] += updates.error * most[count:] * draws
-    mixtures, identity = (
-        _coefficients(products, between, updates.error),
-        torch.eye(len(among)).double(),
-    )
+    mixtures = _coefficients(products, between, updates.error)
+    identity = torch.eye(len(among)).double()
     every = torch.cat([identity[:g] if are_asked else identity[-g:], mixtures @ identity[:k]])
     inner = every @ among @ every.T
     inner.diagonal().clamp_(min=0)
-    view = View.with_products(
-        references, context.layout, mixtures.to(directions) @ directions, inner
-    )
+    view = View.with_products(references, context.layout, directions, inner)
     copies = _are_copies(ratio(products, most)).double()
-    view = replace(view, cosines=copies, span=(mixtures, directions))
+    view = replace(view, cosines=copies, mixtures=mixtures)
     lengths = claimed.max(view.lengths)
     if noisy := context.noisy_lengths():
         # The rest of an update is nearly all noise, of which little falls in the span.

@@ -49,7 +49,7 @@ COLUMN = {sign.name: column for column, sign in enumerate(SIGNS)}
 def measure(view: View, rehearsal: Rehearsal, harm: Tensor) -> Tensor:
     """A row for each update, with a column for each sign. Pretend devices do no `harm`."""
     columns = {
-        "imbalance": imbalance(view.updates, view.layout),
+        "imbalance": imbalance(view),
         "foreign": _foreign(view, rehearsal),
         "remainder": view.remainder,
         # A trainer's correction pulls against the device's own classes, and so raises the others.
@@ -123,7 +123,8 @@ def _swapped(view: View, rehearsal: Rehearsal) -> Tensor:
     if isinstance(view.blur, Tensor):  # with noise, fewer rows than a batch make a shorter update
         right = torch.cat([right, torch.zeros_like(right[:1])])
     corners, g = torch.cat([right, rehearsal.mislabelled]), len(right)
-    between, towards = gram(corners).cpu(), (view.updates.double() @ corners.double().T).cpu()
+    between = gram(corners).cpu()
+    towards = view.mapped(lambda rows: rows.double() @ corners.double().T).cpu()
     towards[:, g:] -= _BENEFIT_OF_DOUBT * between.diagonal().max()
     shares, gap = nearest_mixtures(between, towards, view.lengths)
     gap_to_right = nearest_mixtures(between[:g, :g], towards[:, :g], view.lengths)[1]
@@ -141,7 +142,7 @@ def _foreign(view: View, rehearsal: Rehearsal) -> Tensor:
         return torch.zeros_like(view.share)
     name, inputs = rehearsal.layer
     basis = torch.linalg.qr(inputs[: inputs.shape[1] // 2].T).Q
-    rows = view.layout.views(view.updates)[name]
+    rows = view.layout.views(view.rows)[name]
     rows = rows / view.lengths.clamp(min=1e-30).to(rows)[:, None, None]  # or squares may overflow
     whole, inside = (torch.linalg.matrix_norm(part).square() for part in (rows, rows @ basis))
     return (ratio(whole - inside, whole) / (1 - basis.shape[1] / len(basis))).double().cpu()

@@ -28,13 +28,11 @@ class Sketch:
         """The whole model is one part, and its body another if it has one."""
         return 2 if self.body else 1
 
-    def __call__(self, rows: Tensor, scales: Tensor | None = None) -> Tensor:
-        """The sketch of each of the `(n, d)` rows times its scale, in float32 on the CPU."""
+    def __call__(self, rows: Tensor) -> Tensor:
+        """The sketch of each of the `(n, d)` rows, on the CPU."""
         signs = self._signs.to(rows)
         pieces = slice(0, self.body), slice(self.body, self.size)
-        folded = torch.cat([_folded(rows[:, own], signs[own]) for own in pieces], dim=1).cpu()
-        scaled = folded if scales is None else folded * scales[:, None]
-        return scaled.float().nan_to_num(0, 0, 0)
+        return torch.cat([_folded(rows[:, own], signs[own]) for own in pieces], dim=1).cpu()
 
     def products(self, sketches: Tensor, other: Tensor) -> Tensor:
         """For each of the `(n, k)` sketches and each part, about its inner product with `other`."""

@@ -1,7 +1,9 @@
 """A round's updates, seen from the cone of the references."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property
+from operator import itemgetter
 
 import numpy as np
 import torch
@@ -31,7 +33,8 @@ class View:
     """Each measure has a value for each update, in float64 on the CPU."""
 
     references: References
-    updates: Tensor
+    rows: Tensor
+    """The updates; or, if only projections are known, the `(k, d)` directions."""
     layout: Layout | None
     lengths: Tensor
     cosines: Tensor
@@ -48,8 +51,8 @@ class View:
     """The inner products of the references, and then of the updates, with the references."""
     blur: Tensor | float = 0.0
     """How much of its length may be the noise of differential privacy."""
-    span: tuple[Tensor, Tensor] | None = None
-    """If only projections are known: `updates` as `(n, k)` mixtures of `(k, d)` directions."""
+    mixtures: Tensor | None = None
+    """Each projection as a mixture of the directions. Spelt out, they could fill the memory."""
 
     @classmethod
     def of(cls, references: References, layout: Layout | None, rows: Tensor) -> "View":
@@ -60,7 +63,7 @@ class View:
 
     @classmethod
     def with_products(
-        cls, references: References, layout: Layout | None, updates: Tensor, products: Tensor
+        cls, references: References, layout: Layout | None, rows: Tensor, products: Tensor
     ) -> "View":
         """From the inner products among the references, followed by the updates."""
         g = len(references.updates)
@@ -70,12 +73,24 @@ class View:
         bound = _bound(lengths[:g], references.known)
         nearest = lengths[cosines[g:, :g].argmax(dim=1)]
         own = lengths[g:], cosines[g:, g:], share, mirrored
-        return cls(references, updates, layout, *own, bound, nearest, products[:, :g])
+        return cls(references, rows, layout, *own, bound, nearest, products[:, :g])
 
     @property
     def is_projected(self) -> bool:
-        """Whether `updates` has only their parts in the span of the directions."""
-        return self.span is not None
+        """Whether only the updates' parts in the span of the directions are known."""
+        return self.mixtures is not None
+
+    @property
+    def size(self) -> int:
+        """The number of weights."""
+        return self.rows.shape[1]
+
+    def mapped(self, linear: Callable[[Tensor], Tensor], count: int | None = None) -> Tensor:
+        """What a linear map of rows gives for the updates, or for the first `count` of them."""
+        if self.mixtures is None:
+            return linear(self.rows[:count])
+        found = linear(self.rows)
+        return torch.tensordot(self.mixtures[:count].to(found), found, dims=1)
 
     @cached_property
     def coverage(self) -> float:
@@ -88,12 +103,11 @@ class View:
 
         Training lowers the outputs of every class that a device lacks, whatever the root holds.
         """
-        size = sum(self.layout.sizes[-2:]) if self.layout else self.updates.shape[1]
-        layer = self.updates[:, -size:]
-        sums = (
-            layer[:, own].sign().sum(dim=1, dtype=torch.float64) for own in column_blocks(layer)
-        )
-        return -(sum(sums, layer.new_zeros(len(layer), dtype=torch.float64)) / size).cpu()
+        size = sum(self.layout.sizes[-2:]) if self.layout else self.size
+        layer = replace(self, rows=self.rows[:, -size:])
+        blocks = (layer.mapped(itemgetter((..., own))) for own in column_blocks(layer.rows))
+        sums = (own.sign().sum(dim=1).double() for own in blocks)
+        return -(sum(sums, self.rows.new_zeros((), dtype=torch.float64)) / size).cpu()
 
     @cached_property
     def lead(self) -> Tensor:
@@ -148,7 +162,8 @@ class View:
         if not self.body:
             return [self.products]
         bodies, heads = self.references.updates.tensor_split([self.body], dim=1)
-        towards = self.products[len(bodies) :] - dots(self.updates[:, self.body :], heads.T).cpu()
+        with_heads = self.mapped(lambda rows: dots(rows[:, self.body :], heads.T))
+        towards = self.products[len(bodies) :] - with_heads.cpu()
         return [self.products, torch.cat([gram(bodies).cpu(), towards])]
 
     def copies(self, kept: Tensor) -> Tensor:
@@ -163,7 +178,7 @@ class View:
         """
         g = self.products.shape[1]
         are_cosines_rough = self.is_projected or g + len(self.lengths) >= _MANY
-        if are_cosines_rough or self.updates.shape[1] < _FEW_WEIGHTS:
+        if are_cosines_rough or self.size < _FEW_WEIGHTS:
             return self.copies(kept)
         cosines, lengths = self.cosines[kept][:, kept], self.lengths[kept]
         towards = ratio(self.products[g:][kept], lengths[:, None])

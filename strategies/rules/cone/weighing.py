@@ -48,7 +48,8 @@ def fitted(
 ) -> Tensor:
     """The weights of the `kept` updates after the fit."""
     loss, start = partial(context.require_root().loss, balanced=True), context.require_weights()
-    mixtures, rows = view.span or (None, view.updates[kept.to(view.updates.device)])
+    mixtures = view.mixtures
+    rows = view.rows if view.is_projected else view.rows[kept.to(view.rows.device)]
 
     def slopes(coefficients: Tensor) -> Tensor:
         if mixtures is None:

@@ -13,7 +13,7 @@ def loss_slopes(
 ) -> Tensor:
     """The loss's derivative by each coefficient of start + Σ coefficient · update."""
     with torch.enable_grad():
-        weights = (start + weighted_sum(coefficients, updates)).detach().requires_grad_()
+        weights = weighted_sum(coefficients, updates).detach().add_(start).requires_grad_()
         (gradient,) = torch.autograd.grad(loss(weights), weights)
     return (updates @ gradient).double().cpu().nan_to_num(0, 0, 0)
 

@@ -20,7 +20,7 @@ def segments(size: int, most: int = 1 << 30) -> list[tuple[int, int]]:
 def in_threads(work: Callable[[int], Result], items: Sequence[object]) -> list[Result]:
     """`work(i)` for each position in `items`."""
     threads = min(torch.get_num_threads(), len(items))
-    if threads == 1:
+    if threads <= 1:
         return [work(i) for i in range(len(items))]
     with ThreadPoolExecutor(threads) as pool:
         return list(pool.map(work, range(len(items))))
