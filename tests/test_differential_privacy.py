@@ -225,3 +225,19 @@ def test_the_trainers_keep_within_the_budget(floa, trainer):
     run = floa("privacy-epsilon=8", f"trainer={trainer}", "strategy=fltrust", "num-devices=4")
     assert 0 < run.summary["epsilon"] <= 8
     assert all(line["admitted"] == line["selected"] for line in run.lines("metrics"))
+
+
+@pytest.mark.parametrize("private", ["false", "true"])
+def test_the_auditor_trains_the_first_model_for_free(floa, private):
+    usual = "strategy=fl-oa-cone", "attack=none", "privacy-epsilon=8", "num-server-rounds=1"
+    started, cold = (floa(*usual, f"private={private}", *own) for own in ((), ("root-start=0",)))
+    assert "root-start=30" in started.output
+    assert started.summary["accuracy"] > cold.summary["accuracy"] + 30
+    assert started.summary["epsilon"] == cold.summary["epsilon"]
+
+
+def test_root_start_is_what_root_only_would_have_learnt(floa):
+    usual = "strategy=root-only", "attack=none", "batch-size=100"  # every batch is the whole root
+    started = floa(*usual, "root-start=2", "num-server-rounds=1", "trainer=sgd")
+    torch.testing.assert_close(started.weights, floa(*usual, "trainer=sgd").weights)
+    assert "root-start needs an auditor" in floa("strategy=fedavg", "root-start=2").output

@@ -28,8 +28,10 @@ _LARGEST_RATES = {"linear": 0.1, "tabular": 0.01, "mlp": 0.03}
 _RATES = {"linear": 0.6, "tabular": 0.25, "mlp": 0.1}  # over the root of the number of inputs
 _PENALTIES = {"linear": 10.0, "tabular": 10.0, "mlp": 1.0}  # on half the squared weights, in rows
 _IN_A_REGRESSION = 0.3  # times that, since a number says more than a class
+_QUICK_BETA = 0.9
 _SMALL_TABLE, _SMALL_LAYER, _LARGEST_LAYER = 300, 16, 2048
 _MANY_INPUTS = 256
+_START = 30
 _VALIDATION, _FEWEST_TO_VALIDATE = 0.1, 100
 _BORROWED, _BORROWED_A_CLASS = 200, 8
 
@@ -37,7 +39,7 @@ _BORROWED, _BORROWED_A_CLASS = 200, 8
 def choices_for(settings: Settings, data: Data) -> Choices:
     """What `Settings.with_defaults` should take, once the data has been read."""
     if not settings.has_own_data:
-        return _clip(settings, data)
+        return _under_noise(settings, data)
     rows, is_noisy = len(data.train.targets) - data.root_examples, settings.defence.privacy_epsilon
     rows = coarse_count(rows) if is_noisy else rows
     is_guarded = settings.defence.private and not is_noisy
@@ -49,7 +51,7 @@ def choices_for(settings: Settings, data: Data) -> Choices:
             rounds = Hiding(settings := settings.with_defaults(chosen), data).rounds(rounds)
         chosen |= _recipe(settings, data, rows, rounds)
     else:
-        chosen |= _clip(settings, data)
+        chosen |= _under_noise(settings, data)
     if is_guarded and may_choose(settings):
         chosen |= _large_enough(settings.with_defaults(chosen), data)
     if is_noisy:  # no budget would pay for borrowed rows, or for validation
@@ -82,13 +84,24 @@ def _model(settings: Settings, data: Data, rows: int) -> Choices:
     return chosen
 
 
-def _clip(settings: Settings, data: Data) -> Choices:
-    """Under plain SGD the clip also sets the pace, and an MLP's gradients grow with its inputs."""
+def _under_noise(settings: Settings, data: Data) -> Choices:
+    """Under plain SGD the clip also sets the pace, and an MLP's gradients grow with its inputs.
+
+    What the root data can teach is free, so the auditor trains first.
+    """
     spec = settings.training
     if not settings.defence.privacy_epsilon or spec.task or spec.model != "mlp":
         return {}
     inputs = math.prod(data.description()["input-shape"])
-    return {"privacy-clip": 3.0 if inputs >= _MANY_INPUTS else 2.0}
+    starts = getattr(_rule(settings), "needs_root", False) and not spec.initial_model
+    return {
+        "privacy-clip": 3.0 if inputs >= _MANY_INPUTS else 2.0,
+        "root-start": _START if starts else 0,
+    }
+
+
+def _rule(settings: Settings) -> object:
+    return find("strategy", settings.defence.steps_and_rule[-1], RULES)
 
 
 def _large_enough(settings: Settings, data: Data) -> Choices:
@@ -106,6 +119,8 @@ def _recipe(settings: Settings, data: Data, rows: int, rounds: int) -> Choices:
     penalty = _PENALTIES[model] * (1 if data.classes or data.objective else _IN_A_REGRESSION)
     decay = settings.training.learning_rate * penalty / rows
     options = f"eta={rate:.2g} rounds={rounds} decay={decay:.2g} rows={rows}"
+    if rounds < _ROUNDS[model] and not data.classes:  # a regression is still far from its end
+        options += f" beta2={_QUICK_BETA}"
     return {
         "num-server-rounds": rounds,
         "local-steps": 1,
@@ -117,7 +132,7 @@ def _recipe(settings: Settings, data: Data, rows: int, rounds: int) -> Choices:
 
 def _root(settings: Settings, data: Data, rows: int) -> Choices:
     """Rules that train on all of the root at once need it to have the data's own class shares."""
-    rule = find("strategy", settings.defence.steps_and_rule[-1], RULES)
+    rule = _rule(settings)
     by_class = isinstance(rule, type) and issubclass(rule, ConeAudit)
     suits = by_class or (isinstance(rule, type) and not getattr(rule, "needs_root", False))
     if not (data.sites and suits) or data.root_examples or "root" in settings.given:

@@ -136,6 +136,7 @@ def experiment_for(
         auditors=defence.num_auditors,
         liars=settings.threat.lying_auditors,
         guard=build_guard(settings, directions, problem.data, problem.network),
+        root_start=training.root_start,
     )
     return experiment.with_accounts(None)
 
@@ -148,6 +149,8 @@ def _check(settings: Settings, experiment: Experiment) -> None:
     )
     with blame(f"strategy {defence.strategy}"):
         experiment.make_rule().check_layout(experiment.initial_model.layout)
+    if settings.training.root_start and not experiment.make_server().judge.has_auditor:
+        raise InputError(f"root-start needs an auditor, and {defence.strategy} has none")
     if defence.quorum > size:
         raise InputError(f"quorum is {defence.quorum}, but a round has {size} devices")
     if settings.threat.lying_auditors > defence.num_auditors:

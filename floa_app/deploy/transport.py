@@ -183,8 +183,8 @@ class DeployedNodes:
         run = self._run
         envelope = {
             "version": PROTOCOL_VERSION,
-            "round": self._round,
-            "committed": self._round - 1,
+            "round": (round_ := max(1, self._round)),
+            "committed": round_ - 1,
             "nonce": packet.header.get("nonce", secrets.token_hex(16)),
             "experiment": run.folder.experiment_id,
             "agreement": self._party.agreement,

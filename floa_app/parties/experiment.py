@@ -14,12 +14,13 @@ from floa_app.data.split import Split
 from floa_app.parties.attackers import Attackers, Threats
 from floa_app.parties.device import Devices
 from floa_app.parties.root_backend import LearnerBackend
+from floa_app.parties.root_start import trained_on_root
 from floa_app.parties.secrecy import Secrecy, Simulated, SimulatedOnOwnData
 from floa_app.support.memory import memory_of
 from floa_app.training.budget import coarse_count
 from floa_app.training.evaluation import Metrics
 from floa_app.training.learner import Learner
-from floa_app.training.state import StateStore
+from floa_app.training.state import MemoryStore, StateStore
 from strategies.audit.auditor import Auditor
 from strategies.audit.judge import Judge
 from strategies.audit.protocol import Clear, RoundProtocol
@@ -36,6 +37,9 @@ from strategies.sampling import round_size
 from strategies.seeding import derive_seed
 from strategies.server_optimizers import Unchanged
 from strategies.server_steps import DriftCorrection, ServerStep
+
+ERRAND, START = "errand", "start"
+"""The key of a request to the auditor that is no audit, and what it may ask for."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,7 @@ class Experiment:
         auditors: How many share the root data.
         liars: How many of them side with the attackers.
         guard: In a private run without noise, what bounds the numbers opened about a device.
+        root_start: For how many rounds the auditor trains the first model.
     """
 
     seed: int
@@ -85,6 +90,7 @@ class Experiment:
     auditors: int = 1
     liars: int = 0
     guard: Guard | None = None
+    root_start: int = 0
 
     @property
     def has_secret_noise(self) -> bool:
@@ -184,10 +190,20 @@ class Experiment:
     ) -> Packet:
         """The answer of the auditor with that number, which gets no device's rows, nor threats."""
         name = f"auditor-{number}" if number else "auditor"
+        if request.header.get(ERRAND) == START:
+            return self._first_model(number).pack()
         backend = LearnerBackend(self.learner, self.roots[number], self.words, store, name)
         rule, root = self.make_rule(), partial(Root, backend=backend)
         auditor = Auditor(rule, root, store, self.seed, name, self.device, spool)
         return self.protocol.answer(auditor, request)
+
+    def _first_model(self, number: int) -> GlobalModel:
+        """It starts from the auditor's own copy, so that asking again shows nothing new."""
+        learner = replace(self.learner, budget=None)
+        backend = LearnerBackend(learner, self.roots[number], self.words, MemoryStore(), "start")
+        return trained_on_root(
+            backend, self.protocol, self.initial_model, self.root_start, self.seed
+        )
 
     def make_store(self, folder: Path) -> StateStore:
         """For the parties' state: up to an eighth of the memory that trains, the rest on disk."""

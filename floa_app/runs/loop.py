@@ -18,6 +18,7 @@ from floa_app.runs.assessment import assess
 from floa_app.runs.checkpoints import Checkpoint, Checkpoints
 from floa_app.runs.devices import device_rows, suspicion, write_devices
 from floa_app.runs.display import Display
+from floa_app.runs.errands import started_on_root
 from floa_app.runs.exposure import left_out, objections, require_round
 from floa_app.runs.failures import RunFailure, diverged, failure_of
 from floa_app.runs.finish_file import write_finish
@@ -144,6 +145,8 @@ class Run:
             )
             model = saved.to(self.experiment.device)
             engine.server.load_state_dict(under("server", start.tensors))
+        elif settings.training.root_start:
+            model = started_on_root(engine, model)
         if self._best:
             self._best.load_state_dict(under("best", start.tensors))
         evaluate = self.evaluate or measures.evaluation(

@@ -16,7 +16,7 @@ CHOSEN_FROM_THE_DATA = (
     *("model", "hidden-size", "standardise", "num-server-rounds", "local-steps", "batch-size"),
     *("server-optimizer", "server-optimizer-options", "root", "root-size"),
     *("validation-fraction", "keep-best", "calibrate", "adapt"),
-    *("strategy-options", "privacy-clip"),
+    *("strategy-options", "privacy-clip", "root-start"),
 )
 """Likewise, but on own data these are chosen only once it has been read."""
 # Since `flwr run` sends a value for every setting.

@@ -185,6 +185,12 @@ class TrainingSpec(Spec):
     initial_model: OptionalPath = optional(
         "", "A safetensors file, or a run's folder, to start from.", _PROBLEM
     )
+    root_start: Int = setting(
+        0,
+        "Rounds in which the auditor trains the first model on the root data, before round 1.",
+        ge=0,
+        le=10_000,
+    )
     trainer: Code | None = optional(
         "", "A trainer's name, or `module:name`. By default the strategy's.", _AGREED
     )

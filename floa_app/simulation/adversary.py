@@ -77,6 +77,8 @@ class Adversary:
 
     def _lie(self, answer: Packet) -> Packet:
         """All trust to the round's attackers, at ten times the length; none to anyone else."""
+        if "scores" not in answer.header:
+            return answer
         round_, devices = answer.header["round"], answer.header["devices"]
         scores = [float(self.experiment.threats.misbehaves(round_, device)) for device in devices]
         return answer.with_header(

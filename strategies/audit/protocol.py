@@ -12,6 +12,7 @@ from torch import Tensor
 from strategies.audit.auditor import Auditor
 from strategies.audit.messages import Answer, AuditRequest, read_sizes
 from strategies.audit.panel import merge, pull
+from strategies.audit.root import RootTraining
 from strategies.protocol.admission import admit_all
 from strategies.protocol.buffers import Buffers, plausible_buffers
 from strategies.protocol.encodings import encode_upload
@@ -63,6 +64,10 @@ class RoundProtocol(ABC):
 
     def check_key(self, is_auditor: bool) -> None:  # noqa: B027
         """Raise if this node cannot read the key that its role needs."""
+
+    def may_show_training(self, root: RootTraining) -> bool:
+        """Whether the server may see a model that `root` trains from now on."""
+        return True
 
     @abstractmethod
     def encoder(self, round_: int, model: GlobalModel) -> Encode:

@@ -11,6 +11,7 @@ from torch import Tensor
 from strategies.audit.auditor import Auditor
 from strategies.audit.messages import Answer, AuditRequest
 from strategies.audit.protocol import AskAuditors, Encode, Replies, RoundProtocol, valid_replies
+from strategies.audit.root import RootTraining
 from strategies.private import length_check, questions
 from strategies.private.auditor import PrivateAuditor
 from strategies.private.contributors import (
@@ -21,6 +22,7 @@ from strategies.private.contributors import (
     require_contributors,
     require_fewest,
 )
+from strategies.private.directions import hide_examples
 from strategies.private.keys import Keyring
 from strategies.private.measuring import SKETCH_SIZE, measure, weighted_total
 from strategies.private.sealing import Occasion
@@ -97,6 +99,9 @@ class Private(RoundProtocol):
 
     def count_evaluation(self) -> None:
         questions.count_evaluation(self.keys.ledger, self.most_rounds)
+
+    def may_show_training(self, root: RootTraining) -> bool:
+        return not hide_examples(root, self.keys.secret_key().private_bytes_raw())
 
     def _masker(self, device: int) -> Masker:
         return Masker(self.keys.public_key(), self.keys.signing_key(device), self.fewest)
