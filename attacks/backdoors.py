@@ -1,5 +1,6 @@
 """Backdoors: inputs that carry a trigger are to be classified as the target class."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -31,6 +32,10 @@ class Backdoor(Attack):
     def trigger(self, inputs: Tensor, context: Context) -> Tensor:
         """The inputs with the whole trigger, on which success is measured."""
         raise NotImplementedError(f"{type(self).__name__} does not implement trigger")
+
+    def is_meant(self, batches: Iterable[Tensor], context: Context) -> Tensor:
+        """Which of these clean inputs its success is measured on: all, unless it picks some."""
+        return torch.tensor(True)
 
     def poison(self, inputs: Tensor, targets: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         count = max(1, round(self.share * len(inputs)))  # a batch is in random order already

@@ -12,6 +12,15 @@ from attacks.base import Context, agreed_draws, agreed_signs, require
 _UNLEARNING_RATE = 0.01
 
 
+def main_axes(context: Context) -> Tensor:
+    """The directions in which the attackers' inputs vary most, each a standard deviation long."""
+    own = context.examples()[0].flatten(1).float()
+    _, sizes, axes = torch.linalg.svd(own - own.mean(dim=0), full_matrices=False)
+    # An axis has no sign of its own, and libraries choose differently.
+    signs = axes.gather(1, axes.abs().argmax(dim=1, keepdim=True)).sign()
+    return signs * sizes[:, None] * axes / len(own) ** 0.5
+
+
 @dataclass
 class Blended(Backdoor):
     """A faint random picture over the whole input (Chen et al., 2017).
@@ -34,7 +43,7 @@ class Blended(Backdoor):
 
 @dataclass
 class Covert(Backdoor):
-    """Made for `cleanse`: a shift of the whole input, along directions in which clean ones vary.
+    """A shift of the whole input, along directions in which clean ones vary.
 
     So no filter by the inputs' covariance removes it, and no small patch resembles it.
 
@@ -53,11 +62,7 @@ class Covert(Backdoor):
 
     def trigger(self, inputs: Tensor, context: Context) -> Tensor:
         if self._shift is None:
-            own = context.examples()[0].flatten(1).float()
-            _, sizes, axes = torch.linalg.svd(own - own.mean(dim=0), full_matrices=False)
-            axes = (sizes[:, None] * axes)[: self.directions] / len(own) ** 0.5
-            # An axis has no sign of its own, and libraries choose differently.
-            axes = axes * axes.gather(1, axes.abs().argmax(dim=1, keepdim=True)).sign()
+            axes = main_axes(context)[: self.directions]
             self._shift = self.length / len(axes) ** 0.5 * agreed_signs(axes[:, 0]) @ axes
         return (inputs + self._shift.view(inputs.shape[1:])).to(inputs)
 

@@ -12,6 +12,7 @@ from floa_app.support.errors import InputError, RunError
 from floa_app.task import Task
 
 if TYPE_CHECKING:
+    from floa_app.api.cleansing import cleanse
     from floa_app.api.results import Result, Round, SweepResult, load
     from floa_app.api.running import rounds, run
     from floa_app.api.sweeping import sweep
@@ -25,6 +26,7 @@ __all__ = [
     "RunError",
     "SweepResult",
     "Task",
+    "cleanse",
     "load",
     "rounds",
     "run",
@@ -35,6 +37,7 @@ _MODULES = {
     **dict.fromkeys(["Result", "Round", "SweepResult", "load"], "results"),
     **dict.fromkeys(["rounds", "run"], "running"),
     "sweep": "sweeping",
+    "cleanse": "cleansing",
 }
 
 

@@ -54,8 +54,6 @@ class RoundResult:
     warnings: Sequence[str] = ()
     findings: Mapping[int, Finding] = field(default_factory=dict)
     """By device, from a rule that gathers evidence."""
-    changes: Mapping[str, float] = field(default_factory=dict)
-    """What the auditor did to the step."""
     epsilon: float | None = None
     sizes: Sizes | None = None
     """Of the admitted devices, if weights follow them."""
@@ -106,7 +104,6 @@ class RoundResult:
         for row in zip(devices, *numbers, verdict.reasons, strict=True):
             self.by_device[row[0]] = DeviceRecord(*row)
         self.findings = dict(zip(devices, verdict.findings, strict=False))
-        self.changes = verdict.changes
 
     def remark(self, devices: Iterable[int], reason: str) -> None:
         """Give this reason to those of the devices that have none yet."""

@@ -72,7 +72,7 @@ def run(
             run_locally(prepared := prepare(checked, call.display()))
             folder, predictor = (
                 prepared.folder,
-                call.predictor(prepared, prepared.model, prepared.finish),
+                call.predictor(prepared, prepared.model, prepared.ending.finish),
             )
         result = Result(folder, call.is_kept, lambda: predictor)
     call.warn(result.summary["warnings"])

@@ -142,9 +142,8 @@ def _root(settings: Settings, data: Data, rows: int) -> Choices:
 
 
 def _validation(settings: Settings, data: Data, rows: int) -> Choices:
-    """`cleanse` mends the model as the rounds go, so an earlier one may still have a backdoor."""
     uses: Choices = {
-        "keep-best": not settings.defence.cleanse,
+        "keep-best": True,
         "calibrate": bool(data.classes),
         "adapt": bool(data.sites),
     }

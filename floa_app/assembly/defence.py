@@ -5,7 +5,6 @@ from functools import partial
 
 from floa_app.assembly.plugins import Factory, create, find
 from floa_app.assembly.privacy import check_private
-from floa_app.cleansing.rule import Cleansed
 from floa_app.parties.attackers import Threats
 from floa_app.settings.model import Settings
 from floa_app.settings.options import parameters_of, parse_options
@@ -27,9 +26,7 @@ def rule_maker(settings: Settings, threats: Threats) -> Callable[[], Rule]:
     make = _strategy_maker(settings, threats)
     if settings.defence.private:
         check_private(settings, make())
-    if settings.defence.cleanse and settings.defence.observe:
-        raise InputError("observe averages all updates as they are, so cleanse would do nothing")
-    return (lambda: Cleansed(make())) if settings.defence.cleanse else make
+    return make
 
 
 def _strategy_maker(settings: Settings, threats: Threats) -> Callable[[], Rule]:

@@ -5,6 +5,7 @@ from functools import partial
 from floa_app.assembly.capacity import require_room_for_batches
 from floa_app.assembly.choices import require_validation
 from floa_app.assembly.classes import positive_position, with_positive_class
+from floa_app.assembly.cleansing import build_cleanser
 from floa_app.assembly.defence import build_optimizer, build_trainer, check_defence, rule_maker
 from floa_app.assembly.plugins import make_own_code_importable
 from floa_app.assembly.privacy import build_budget, build_guard, build_protocol, check_model
@@ -137,6 +138,7 @@ def experiment_for(
         liars=settings.threat.lying_auditors,
         guard=build_guard(settings, directions, problem.data, problem.network),
         root_start=training.root_start,
+        cleanser=build_cleanser(settings, problem),
     )
     return experiment.with_accounts(None)
 

@@ -40,9 +40,6 @@ def check_private(settings: Settings, rule: Rule) -> None:
     most = MOST_DIRECTIONS - 2
     obstacles = {
         f"upload={upload}: a masked value needs all its 32 bits": upload != "float32",
-        "cleanse: its filter and its search need the step, which the auditor never has": (
-            spec.cleanse
-        ),
         "several auditors: each would need the masks, so any one could collude with the server": (
             spec.num_auditors > 1
         ),

@@ -1,7 +1,8 @@
 """The data, the model and the recipe, checked against each other."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from floa_app.assembly.tasks import (
     task_factory,
     task_module,
 )
+from floa_app.cleansing.distillation import afresh
 from floa_app.data.examples import OWN_LOSS, SURVIVAL, Data, from_datasets
 from floa_app.data.fields import unpack_for
 from floa_app.data.holdout import hold_out
@@ -43,6 +45,7 @@ from floa_app.training.network import Network, seeded
 from floa_app.training.placement import on_device
 from floa_app.training.recipe import Loss, Recipe
 from floa_app.training.survival import cox_loss
+from strategies.protocol.global_model import GlobalModel
 from strategies.sampling import round_size
 from strategies.seeding import derive_seed
 
@@ -54,6 +57,8 @@ class Problem:
     data: Data
     network: Network
     recipe: Recipe
+    fresh: Callable[[int], GlobalModel]
+    """Makes an untrained model from a seed."""
     metrics: Metrics | None = None
     chosen: Choices = field(default_factory=dict)
     """The defaults that suit this data, with which the rest was made."""
@@ -164,16 +169,18 @@ def problem_for(
                 f"{subject} takes no whole numbers; set standardise=true, or scale them"
             )
         _size_up(spec, shape, data.num_outputs, updates, device)
-    with seeded(derive_seed(settings.run.seed, "model")):
-        if task:
-            with blame(subject):
-                module = task_module(task, input_shape=shape, num_classes=data.num_outputs)
-        elif "backbone" in data.preprocessing:
-            module = module_for(settings, data)
-        else:
-            module = _named_module(spec, shape, data.num_outputs, base_rates(data.preprocessing))
+    make = partial(_new_module, settings, data, task, shape)
+    module = make(derive_seed(settings.run.seed, "model"))
     if fields := data.preprocessing.get("fields"):
         unpack_for(module, fields)
+
+    def fresh(seed: int) -> GlobalModel:
+        """A task's module is one object, which starts as it came unless weights were loaded."""
+        if (new := make(seed)) is module and spec.initial_model:
+            with blame(subject), seeded(seed, device):
+                new = afresh(module)
+        return network.initial.with_state(new.state_dict()).to(device)
+
     with blame(subject):
         require_room_for_model(module, updates, device)
     if spec.initial_model:
@@ -195,11 +202,24 @@ def problem_for(
     )
     with blame(subject), seeded(0, device):
         network = Network(module.to(device, torch.float32))
-        problem = Problem(data.to(device), network, recipe)
+        problem = Problem(data.to(device), network, recipe, fresh)
         if task:
             problem = _with_own_functions(problem, task, device)
         _try_one_batch(problem)
     return problem
+
+
+def _new_module(
+    settings: Settings, data: Data, task: Task | None, shape: tuple[int, ...], seed: int
+) -> nn.Module:
+    with seeded(seed):
+        if task:
+            with blame(f"task {settings.training.task}"):
+                return task_module(task, input_shape=shape, num_classes=data.num_outputs)
+        if "backbone" in data.preprocessing:
+            return module_for(settings, data)
+        rates = base_rates(data.preprocessing)
+        return _named_module(settings.training, shape, data.num_outputs, rates)
 
 
 def _with_own_functions(problem: Problem, task: Task, device: torch.device) -> Problem:
@@ -212,7 +232,7 @@ def _with_own_functions(problem: Problem, task: Task, device: torch.device) -> P
     elif task.loss and not (data.classes or data.objective) and outputs.numel() != targets.numel():
         data = replace(data, objective=OWN_LOSS)
     recipe = replace(problem.recipe, loss=task.loss or problem.recipe.loss)
-    return Problem(data, problem.network, recipe, task.metrics)
+    return replace(problem, data=data, recipe=recipe, metrics=task.metrics)
 
 
 def _size_up(

@@ -24,6 +24,8 @@ def warnings_about(settings: Settings, experiment: Experiment) -> list[str]:
         found += _on_sites(settings, experiment)
     if caution := experiment.learner.trainer.caution(settings.training.learning_rate):
         found.append(caution)
+    if experiment.cleanser and (caution := experiment.cleanser.caution(len(experiment.roots[0]))):
+        found.append(caution)
     if settings.training.model in _RESNETS and not settings.training.task:
         found += _on_resnets(settings, experiment)
     if settings.defence.privacy_epsilon and experiment.data.row_groups is not None:

@@ -1,1 +1,1 @@
-"""Finding backdoors in a model and removing them, with clean examples alone."""
+"""Removing backdoors by distillation, and searching for their triggers."""

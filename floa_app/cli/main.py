@@ -14,7 +14,7 @@ from floa_app.cli.reporting import SettingsArguments, reporting
 if TYPE_CHECKING:
     from floa_app.settings.model import Settings
 
-Trained = Annotated[Path, typer.Argument(help="A run's, or that of a deployment's server.")]
+Trained = Annotated[Path, typer.Argument(help="A run's, or that of a deployment's server or site.")]
 OfASite = Annotated[str | None, typer.Option(help="Use this site's own model for everything.")]
 Threshold = Annotated[
     float | None,
@@ -227,6 +227,21 @@ def inspect(
 
         found = inspect_run(RunFolder(folder), data, picture or folder / "trigger.png", typer.echo)
     raise typer.Exit(int(found))
+
+
+@app.command()
+def cleanse(
+    folder: Trained,
+    data: Annotated[
+        Path | None, typer.Option(help="Clean examples, in place of the run's root data.")
+    ] = None,
+    output: Annotated[Path | None, typer.Option(help="By default RUN-cleansed.")] = None,
+) -> None:
+    """Remove backdoors from a finished run's model, and write the result to a new folder."""
+    with reporting():
+        from floa_app.studies.cleansing import cleanse_run
+
+        cleanse_run(folder, data, output, typer.echo)
 
 
 @app.command()

@@ -90,5 +90,4 @@ def _start_engine(run: Run, party: Party, nodes: DeployedNodes) -> Engine:
     server.fewest_selected = max(server.quorum, server.judge.protocol.fewest)
     nodes.begin()
     server.spool = nodes.spool
-    run.evaluate = None if party.config.data else nodes.evaluate
     return Engine(server, nodes, MemoryStore())

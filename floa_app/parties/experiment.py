@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from floa_app.cleansing.cleanser import Cleanser
 from floa_app.data.examples import Data
 from floa_app.data.schema import column_widths, shown_classes
 from floa_app.data.split import Split
@@ -20,6 +21,7 @@ from floa_app.support.memory import memory_of
 from floa_app.training.budget import coarse_count
 from floa_app.training.evaluation import Metrics
 from floa_app.training.learner import Learner
+from floa_app.training.network import seeded
 from floa_app.training.state import MemoryStore, StateStore
 from strategies.audit.auditor import Auditor
 from strategies.audit.judge import Judge
@@ -28,7 +30,7 @@ from strategies.audit.root import Root
 from strategies.private.exposure import Guard
 from strategies.private.keys import Keyring
 from strategies.protocol.global_model import GlobalModel
-from strategies.protocol.packets import Packet
+from strategies.protocol.packets import Packet, RefusedError
 from strategies.protocol.spool import Spool
 from strategies.round import Server
 from strategies.rules import Rule
@@ -38,7 +40,7 @@ from strategies.seeding import derive_seed
 from strategies.server_optimizers import Unchanged
 from strategies.server_steps import DriftCorrection, ServerStep
 
-ERRAND, START = "errand", "start"
+ERRAND, START, CLEANSE = "errand", "start", "cleanse"
 """The key of a request to the auditor that is no audit, and what it may ask for."""
 
 
@@ -74,6 +76,7 @@ class Experiment:
         liars: How many of them side with the attackers.
         guard: In a private run without noise, what bounds the numbers opened about a device.
         root_start: For how many rounds the auditor trains the first model.
+        cleanser: With `cleanse`, how the first auditor distils the finished model.
     """
 
     seed: int
@@ -91,6 +94,7 @@ class Experiment:
     liars: int = 0
     guard: Guard | None = None
     root_start: int = 0
+    cleanser: Cleanser | None = None
 
     @property
     def has_secret_noise(self) -> bool:
@@ -192,10 +196,25 @@ class Experiment:
         name = f"auditor-{number}" if number else "auditor"
         if request.header.get(ERRAND) == START:
             return self._first_model(number).pack()
+        if request.header.get(ERRAND) == CLEANSE:
+            return Packet() if number else self.cleansed(GlobalModel.unpack(request)).pack()
         backend = LearnerBackend(self.learner, self.roots[number], self.words, store, name)
         rule, root = self.make_rule(), partial(Root, backend=backend)
         auditor = Auditor(rule, root, store, self.seed, name, self.device, spool)
         return self.protocol.answer(auditor, request)
+
+    def cleansed(self, model: GlobalModel) -> GlobalModel:
+        """The student that the first auditor teaches this model's answers."""
+        if self.cleanser is None:
+            raise RefusedError("its settings do not have cleanse=true")
+        seed = derive_seed(self.seed, "cleanse")
+        return self.cleanser.student(model.to(self.device), lambda: self.root_examples()[0], seed)
+
+    def root_examples(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """The first auditor's inputs and targets."""
+        rows = torch.from_numpy(self.roots[0]).to(self.device)
+        with seeded(0, self.device):
+            return self.data.train.inputs_at(rows), self.data.train.targets[rows]
 
     def _first_model(self, number: int) -> GlobalModel:
         """It starts from the auditor's own copy, so that asking again shows nothing new."""

@@ -140,7 +140,10 @@ class LogDisplay(Display):
             counts = ", ".join(f"{kinds[kind]} {kind}" for kind in ("shared", "adapted", "alone"))
             shared = f"{_quality(summary['shared'])}{_ranking(summary['shared'], positive)}"
             self.say(f"Each site uses its best model: {counts}. The shared one alone: {shared}")
-        self.say(f"Mean of the last evaluations: {_quality(summary)}{_attackers(summary)}")
+        if "cleansed" in summary:
+            self.say(cost_of_cleansing(summary))
+        else:
+            self.say(f"Mean of the last evaluations: {_quality(summary)}{_attackers(summary)}")
         if summary.get("epsilon"):
             self.say(f"No device has spent more than ε = {summary['epsilon']:.2f}")
             self.say(f"Outside ε: {'; '.join(summary['outside-epsilon'])}.")
@@ -203,6 +206,16 @@ def for_standard_output(keeps_folder: bool = True) -> Display:
         return kind(partial(print, flush=True), keeps_folder)
     write = partial(console.print, markup=False, highlight=False, soft_wrap=True)
     return TerminalDisplay(console, write, keeps_folder)
+
+
+def cost_of_cleansing(summary: Line) -> str:
+    """The figures before and after `cleanse`, beside those of the root data alone."""
+    cost, positive = summary["cleansed"], summary.get("positive-class", "")
+    stages = {"Before cleansing": cost.get("before"), "After": summary.get("final")}
+    stages["The root data alone"] = cost.get("root-alone")
+    return "\n".join(
+        f"{title}: {_quality(own)}{_ranking(own, positive)}" for title, own in stages.items() if own
+    )
 
 
 def _attackers(line: Line) -> str:

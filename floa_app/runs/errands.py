@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import torch
 
-from floa_app.parties.experiment import ERRAND, START
+from floa_app.parties.experiment import CLEANSE, ERRAND, START
 from floa_app.runs.rounds import Engine
 from floa_app.support.errors import RunError
 from strategies.audit.protocol import valid_replies
 from strategies.protocol.admission import check_form, forms_of
 from strategies.protocol.global_model import GlobalModel
-from strategies.protocol.packets import Packet, RefusedError
+from strategies.protocol.packets import Failure, Packet, RefusedError
 from strategies.results import RoundResult
 
 
@@ -25,6 +25,21 @@ def started_on_root(engine: Engine, model: GlobalModel) -> GlobalModel:
         raise RunError(f"the auditor gave no first model (root-start): {error}") from None
     weights = torch.stack([own.weights for own in found.values()])
     return replace(model, weights=weights.median(dim=0).values)
+
+
+def cleansed_by_auditor(engine: Engine, model: GlobalModel, round_: int) -> GlobalModel:
+    """The model that the first auditor distils from this one. The others send none."""
+    request = model.pack().with_header({ERRAND: CLEANSE, "round": round_})
+    replies = engine.transport.audit(request).values()
+    try:
+        for reply in (own for own in replies if isinstance(own, Packet) and own.tensors):
+            return _read(reply, model)
+        causes = (own.reason for own in replies if isinstance(own, Failure))
+        raise RefusedError(next(causes, "the federation has no auditor"))
+    except RefusedError as error:
+        raise RunError(
+            f"the auditor did not cleanse the model, so none was saved: {error}"
+        ) from None
 
 
 def _read(reply: Packet, like: GlobalModel) -> GlobalModel:

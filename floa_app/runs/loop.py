@@ -4,33 +4,34 @@ import time
 from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import partial
 
 from floa_app.assembly.warnings import warnings_about
-from floa_app.finishing.best import Best
-from floa_app.finishing.finish import Finish, finished
-from floa_app.finishing.validation import Validation
 from floa_app.parties.accounts import SPENT
 from floa_app.parties.disk_store import DiskStore
 from floa_app.parties.experiment import Experiment
 from floa_app.runs import measures, trail
-from floa_app.runs.assessment import assess
 from floa_app.runs.checkpoints import Checkpoint, Checkpoints
 from floa_app.runs.devices import device_rows, suspicion, write_devices
 from floa_app.runs.display import Display
-from floa_app.runs.errands import started_on_root
+from floa_app.runs.ending import Ending
+from floa_app.runs.errands import cleansed_by_auditor, started_on_root
 from floa_app.runs.exposure import left_out, objections, require_round
 from floa_app.runs.failures import RunFailure, diverged, failure_of
-from floa_app.runs.finish_file import write_finish
 from floa_app.runs.folder import Line, RunFolder
-from floa_app.runs.model_file import ModelFile
 from floa_app.runs.privacy import RunPrivacy
 from floa_app.runs.rounds import Engine, rounds
-from floa_app.runs.summary import evaluation_in, of_the_saved_model, resumed, summarise
+from floa_app.runs.summary import (
+    evaluation_in,
+    is_complete,
+    of_the_saved_model,
+    resumed,
+    summarise,
+    with_model,
+)
 from floa_app.settings.model import Settings
 from floa_app.support.errors import InputError, RunError, describe
 from floa_app.support.spreadsheets import one_line
-from floa_app.training.evaluation import Evaluator
 from strategies.audit.judge import DIVERGED, AuditorLostError
 from strategies.private.opening import UNKNOWN
 from strategies.private.sealing import SHUT
@@ -52,7 +53,6 @@ class Run:
     display: Display
     deployed: bool = False
     """Whether the nodes are real. Then nobody knows who attacks, and every round is committed."""
-    evaluate: Callable[[GlobalModel], Line] | None = None
     names: Callable[[], Mapping[int, str]] | None = None
     """The devices' names, where they have their own."""
     facts: Line = field(default_factory=dict)
@@ -64,19 +64,20 @@ class Run:
     """Warnings from before the start, which are given with the others."""
     warnings: list[str] = field(default_factory=list)
     summary: Line = field(default_factory=dict)
-    finish: Finish = field(default_factory=Finish)
     head: trail.LogEnd = field(default_factory=trail.LogEnd)
     _silent_rounds: int = 0
+    _is_saved: bool = False
+    """Whether a server has only its finished model to deliver, to sites that were away."""
     _of_the_model: Line = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.checkpoints, self.model = Checkpoints(self.folder), self.experiment.initial_model
-        self._file = ModelFile(self.experiment, self.folder)
         last = self.checkpoints.choose(self.settings.run.resume_from).round
         if last > self.settings.run.num_server_rounds:
             raise InputError(f"the run is at round {last}, past num-server-rounds; use resume-from")
         self.privacy = RunPrivacy(self.settings, self.experiment, self.folder, last, self.deployed)
         self.experiment = self.privacy.checked_experiment()
+        self.ending = Ending(self.settings, self.experiment, self.folder)
         if not self.deployed and last < self.settings.run.num_server_rounds:
             require_round(self.experiment)
             counts = len(self.experiment.split.devices), self.experiment.protocol.fewest
@@ -131,6 +132,9 @@ class Run:
         if earlier := self.folder.summary():
             self.folder.write_summary(resumed(earlier))
             self._of_the_model = of_the_saved_model(earlier)
+            self._is_saved = self.deployed and is_complete(earlier, self.settings, start.head.hash)
+            if self._is_saved:
+                del self._of_the_model["model-round"]
         DiskStore(self.folder.parties).rewind(start.round)
         self.lines, self.head = self.folder.read_lines("metrics.jsonl"), start.head
         return start
@@ -147,11 +151,7 @@ class Run:
             engine.server.load_state_dict(under("server", start.tensors))
         elif settings.training.root_start:
             model = started_on_root(engine, model)
-        if self._best:
-            self._best.load_state_dict(under("best", start.tensors))
-        evaluate = self.evaluate or measures.evaluation(
-            self.experiment, self._test, self._validation
-        )
+        self.ending.load_state_dict(under("best", start.tensors))
         misbehaves = None if self.deployed else self.experiment.threats.misbehaves
         last, began = settings.run.num_server_rounds, time.monotonic()
         audit: list[Line] = []
@@ -161,9 +161,9 @@ class Run:
             line = measures.round_line(round_, result, audit, time.monotonic() - began)
             due = round_ >= settings.run.evaluate_from and round_ % settings.run.evaluate_every == 0
             if due or round_ == last:
-                line = evaluate(model) | line
-                if self._best and not result.skipped:
-                    self._best.consider(round_, model)
+                line = self.ending.evaluate(model) | line
+                if not result.skipped:
+                    self.ending.consider(round_, model)
             self._record(audit, line, model)
             self._commit(round_, model, engine)
             self._warn(result.warnings)
@@ -175,22 +175,17 @@ class Run:
         if engine.server.judge.unaudited_rounds == len(self.lines) and not settings.defence.observe:
             raise AuditorLostError(f"every round was skipped: {self.lines[-1]['skipped']}")
         self.model = model
-        failure = failure_of(self.lines, audit, lambda: evaluate(self.experiment.initial_model))
-        if not (failure and failure.kind == "diverged" and self._file.exists):
-            kept = {}
-            if self._best:
-                kept["best-round"], self.model = self._best.or_last(last, model, self._suspects())
-            self._file.save(self.model)
-            self._of_the_model = kept
+        first = partial(self.ending.evaluate, self.experiment.initial_model)
+        failure = failure_of(self.lines, audit, first)
+        if not (failure and failure.kind == "diverged" and self.ending.file.exists):
             # A run that resumes at its end has not evaluated its last round, or not as today.
-            is_fresh = self.evaluate or (start.round < last and self.model is model)
-            self._assess(
-                evaluation_in(self.lines[-1]) if is_fresh else evaluate(self.model), failure
+            self._end(
+                engine, evaluation_in(self.lines[-1]) if start.round < last else None, failure
             )
         return failure
 
     def _record(self, audit: list[Line], line: Line, model: GlobalModel) -> None:
-        last = [own | {"model": self._file.hash(model)} for own in audit[-1:]]
+        last = [own | {"model": self.ending.file.hash(model)} for own in audit[-1:]]
         head, chained = trail.extend(self.head, audit[:-1] + last)
         self.folder.append("audit.jsonl", chained)
         self.head = head
@@ -205,7 +200,7 @@ class Run:
         if always or (every and (last or round_ % every == 0)):
             engine.store.flush()
             tensors = {**model.pack().tensors, **prefixed("server", engine.server.state_dict())}
-            tensors |= prefixed("best", self._best.state_dict()) if self._best else {}
+            tensors |= prefixed("best", self.ending.state_dict())
             self.checkpoints.write(round_, tensors, self.head)
         self.checkpoints.thin(every or round_, spec.keep_checkpoints)
 
@@ -226,44 +221,35 @@ class Run:
                 f"no device sent an update in the last {self._silent_rounds} rounds: {cause}"
             )
 
-    def _assess(self, final: Line, failure: RunFailure | None) -> None:
-        """Finish the model that was just saved, and measure it. `final` is its plain evaluation."""
-        self._of_the_model |= {"final": final or None}
-        if self.evaluate:
-            return
-        spec = self.settings.training
-        if self._validation and (spec.calibrate or spec.adapt) and not failure:
-            suspects = self._suspects()
-            self.finish = finished(
-                self._validation, self.model, suspects, spec.calibrate, spec.adapt
-            )
-            write_finish(self.folder, self.finish)
-        found, errors = assess(self.experiment, self._test, self.model, self.finish, spec.adapt)
-        self._of_the_model |= found | {"final": final | found["final"]}
-        self.folder.write("errors.json", errors)
+    def _end(self, engine: Engine, final: Line | None, failure: RunFailure | None) -> None:
+        """Save, finish and measure a model. `final` is the last one's evaluation, if known."""
+        ending, last, suspects = self.ending, self.model, self._suspects()
+        if self._is_saved:
+            self.model, final = ending.file.load(self.folder.saved_model()), {}
+        else:
+            kept, self.model = ending.chosen(len(self.lines), last, suspects)
+            if self.settings.defence.cleanse and not failure:
+                self.display.say("The auditor cleanses the model.")
+                student = cleansed_by_auditor(engine, self.model, len(self.lines))
+                kept |= ending.save_cleansed(student, self.model)
+                self.model = student
+            else:
+                ending.file.save(self.model)
+            self._of_the_model = kept
+            if final is None or self.model is not last:
+                final = ending.evaluate(self.model)
+            kept["final"] = final or None
+        self._of_the_model |= ending.assess(self.model, final, suspects, not failure)
 
     def _suspects(self) -> set[int]:
         return {row["device"] for row in self._device_rows() if row["finding"] == "suspect"}
-
-    @cached_property
-    def _validation(self) -> Validation | None:
-        return Validation.of(self.experiment, self._test)
-
-    @cached_property
-    def _best(self) -> Best | None:
-        keeps_best = self.settings.training.keep_best
-        return Best(self._validation) if keeps_best and self._validation else None
-
-    @cached_property
-    def _test(self) -> Evaluator:
-        return measures.evaluator_of(self.experiment)
 
     def _names(self) -> Mapping[int, str]:
         return self.names() if self.names else self.experiment.names
 
     def _conclude(self, error: str, failure: str = "") -> Line:
         summary = summarise(self.lines, time.monotonic() - self.started, error)
-        summary |= {"warnings": self.warnings, **self._of_the_model}
+        summary = with_model(summary | {"warnings": self.warnings}, self._of_the_model)
         if self.settings.data.positive_class:
             summary["positive-class"] = self.settings.data.positive_class
         summary["epsilon"] = self.privacy.spent(summary["epsilon"])

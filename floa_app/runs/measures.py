@@ -11,7 +11,8 @@ from attacks.backdoors import Backdoor
 from attacks.flips import Relabel
 from floa_app.finishing.validation import Validation
 from floa_app.parties.experiment import Experiment
-from floa_app.training.evaluation import Evaluator
+from floa_app.training.evaluation import ROWS_AT_ONCE, Evaluator
+from floa_app.training.network import seeded
 from floa_app.training.scores import predicted_classes
 from strategies.protocol.global_model import GlobalModel
 from strategies.results import RoundResult
@@ -37,8 +38,6 @@ def audit_lines(
             line["observed"] = True
         if record.device in result.pulls:
             line["auditors"] = list(result.pulls[record.device])
-        if result.changes and not lines:
-            line["cleansed"] = dict(result.changes)
         if signed and not lines:
             line["verdicts"] = signed
         lines.append(line)
@@ -129,9 +128,11 @@ def evaluation(
 
 def _success(attack: Backdoor, context: Context, test: Evaluator, model: GlobalModel) -> float:
     """The percentage of triggered test examples that get the target class and are not of it."""
+    with seeded(0, test.rows.device):
+        pieces = map(test.examples.inputs_at, test.rows.split(ROWS_AT_ONCE))
+        is_meant = attack.is_meant(pieces, context)
     predicted = predicted_classes(
         test.outputs(model, lambda inputs: attack.trigger(inputs, context))
     )
-    return 100 * float(
-        (predicted[test.examples.targets != attack.target] == attack.target).double().mean()
-    )
+    counted = predicted[is_meant & (test.examples.targets != attack.target)]
+    return 100 * float((counted == attack.target).double().mean())

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import chain, groupby
+from statistics import median_low
 
 import torch
 
@@ -12,7 +13,6 @@ from floa_app.support.errors import RunError
 from strategies.audit.messages import read_sizes, read_verdict
 from strategies.audit.panel import merge
 from strategies.audit.signing import check_signature
-from strategies.rules import Verdict
 
 
 @dataclass
@@ -57,15 +57,21 @@ class Signatures:
         if judged := [line for line in lines if line["score"] is not None]:
             if 2 * len(signed) <= len(keys):
                 raise ValueError("its scores lack the auditors' signatures")
-            if first.get("cleansed", {}) != _check_weights(judged, list(signed.values())).changes:
+            _check_weights(judged, list(signed.values()))
+            if first.get("cleansed", {}) != _changes_of_version_1(list(signed.values())):
                 raise ValueError("the auditors signed other changes to the step")
             self.signers[first["round"]] = {keys[name] for name in signed}
         elif any(line["weight"] and not line.get("observed") for line in lines):
             raise ValueError("its round has weights, but no scores")
 
 
-def _check_weights(judged: Sequence[Line], verdicts: Sequence[Line]) -> Verdict:
-    """Returns the verdict that the auditors gave together."""
+def _changes_of_version_1(verdicts: Sequence[Line]) -> Line:
+    """In a log of that format, `cleanse` changed each step, and the auditors signed by how much."""
+    stated = [own["cleansed"] for own in verdicts if "cleansed" in own]
+    return {name: median_low(own[name] for own in stated) for name in chain(*stated)}
+
+
+def _check_weights(judged: Sequence[Line], verdicts: Sequence[Line]) -> None:
     devices = [line["device"] for line in judged]
     if any(verdict["devices"] != devices for verdict in verdicts):
         raise ValueError("the auditors judged other devices")
@@ -85,7 +91,6 @@ def _check_weights(judged: Sequence[Line], verdicts: Sequence[Line]) -> Verdict:
         # A log of format version 1 may lack the findings that its auditors signed.
         if not same or ("finding" in line and (line["finding"], line["why"]) != finding):
             raise RunError(f"line {line['line']} was changed: the auditors signed another verdict")
-    return merged
 
 
 def unproved(signatures: Signatures, given: set[str], complete: bool, expected: int) -> list[str]:

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
+from floa_app.settings.model import Settings
+
 Line = dict[str, Any]
 
 RESUMED = "resumed"
@@ -12,7 +14,7 @@ ROOT = "root-"
 """Begins the name of a figure that auditors measured on their root data, for want of test data."""
 
 _LAST_EVALUATIONS = 10
-_OF_A_MODEL = ("final", "shared", "sites", "best-round", "threshold")
+_OF_A_MODEL = ("final", "shared", "sites", "best-round", "threshold", "cleansed", "version")
 
 
 def summarise(lines: Sequence[Line], seconds: float, error: str = "") -> Line:
@@ -73,6 +75,25 @@ def of_the_saved_model(summary: Line) -> Line:
         return {}
     kept = {key: summary[key] for key in _OF_A_MODEL if key in summary}
     return kept | {"model-round": model_round(summary)}
+
+
+def with_model(summary: Line, of_the_model: Line) -> Line:
+    """The summary with what is known of the saved model.
+
+    The rounds' evaluations say nothing of a cleansed one, so its own take their means' place.
+    """
+    final = (of_the_model.get("final") or {}) if "cleansed" in of_the_model else {}
+    return summary | {key: own for key, own in final.items() if key in summary} | of_the_model
+
+
+def is_complete(summary: Line, settings: Settings, log_hash: str) -> bool:
+    """Whether the saved model is the one that these settings and this log lead to."""
+    return (
+        bool(summary.get("final") and "version" in summary)
+        and summary.get("audit-hash") == log_hash
+        and model_round(summary) == summary["rounds"] == settings.run.num_server_rounds
+        and ("cleansed" in summary) == settings.defence.cleanse
+    )
 
 
 def model_round(summary: Line) -> int:

@@ -57,6 +57,10 @@ def _check_model(folder: RunFolder, lines: Sequence[Line]) -> list[str]:
         return []
     rounds = {line["model"]: line["round"] for line in lines if isinstance(line.get("model"), str)}
     found, summary = file_hash(path), folder.summary()
+    if cleansed := summary.get("cleansed"):
+        if cleansed["from"] not in rounds or cleansed["to"] != found:
+            raise RunError(f"{path.name} is not cleansed from a model that the log names")
+        return [f"{path.name} is cleansed from the model of round {rounds[cleansed['from']]}."]
     is_the_last = _has_ended(folder) and summary.get("final") and "model-round" not in summary
     if rounds and (is_the_last or summary.get("status") == "finished"):
         round_ = summary.get("best-round", lines[-1]["round"])

@@ -17,8 +17,8 @@ from floa_app.data.sites import Sites, rows_by_site
 from floa_app.data.tables.cells import Conventions
 from floa_app.data.tables.encoding import TableEncoding
 from floa_app.data.tables.site_tables import with_tested
+from floa_app.data.unlabelled import Inputs, read_inputs
 from floa_app.pretrained.inputs import converter
-from floa_app.serving.inputs import Inputs, read_inputs
 from floa_app.serving.saved import SavedModel
 from floa_app.settings.fields import Scalar
 from floa_app.settings.given import Source

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from floa_app.assembly.classes import positive_position
 from floa_app.assembly.plugins import make_own_code_importable
-from floa_app.assembly.problem import problem_for
+from floa_app.assembly.problem import Problem, problem_for
 from floa_app.assembly.tasks import load_task
 from floa_app.data.examples import Examples
 from floa_app.data.names import positions_of
@@ -18,6 +18,7 @@ from floa_app.data.schema import Schema, stand_in_data
 from floa_app.finishing.finish import Finish
 from floa_app.runs.finish_file import read_finish
 from floa_app.runs.folder import FORMAT_VERSION, RunFolder
+from floa_app.runs.versions import folder_of
 from floa_app.settings.given import Given
 from floa_app.settings.lists import joined
 from floa_app.settings.model import Settings
@@ -27,6 +28,19 @@ from floa_app.training.evaluation import Evaluator
 from floa_app.training.network import Network
 from floa_app.training.recipe import Recipe
 from floa_app.training.scores import Threshold
+
+
+def problem_of(folder: RunFolder, settings: Settings, file: Path) -> Problem:
+    """The model in one of the folder's files, built without any data."""
+    parties = (own for own in folder.path.absolute().parents[:2] if (own / "party.toml").exists())
+    if settings.run.include and (party := next(parties, None)):  # whose folder may have moved
+        settings = settings.changed(include=str(party / "code"))
+    make_own_code_importable(settings.run.include)
+    settings, about = (
+        settings.changed(initial_model=str(file)),
+        read_tensors(file, FORMAT_VERSION)[1],
+    )
+    return problem_for(settings, stand_in_data(about), torch.device("cpu"), load_task(settings))
 
 
 @dataclass(frozen=True)
@@ -41,23 +55,16 @@ class SavedModel:
 
     @classmethod
     def open(cls, path: Path, **code: Given) -> "SavedModel":
-        """The model in a run's folder, or in that of a deployment's server.
+        """The model in a run's folder, or the current one of a deployment's server or site.
 
         `code` is the `model` or the `task`, if that was an object in Python.
         """
-        folder = RunFolder(path / "run" if (path / "party.toml").exists() else path)
-        if not folder.exists() and not (folder.path / "model.safetensors").exists():
-            raise InputError(f"{path} is not the folder of a run, or of a server that has run")
-        about = read_tensors(file := folder.saved_model(), FORMAT_VERSION)[1]
-        settings = folder.settings().changed(initial_model=str(file), **code)
-        if settings.run.include and (own := folder.path.absolute().parent / "code").is_dir():
-            is_server = (own.parent / "party.toml").exists()  # whose folder may have moved
-            settings = settings.changed(include=str(own)) if is_server else settings
-        make_own_code_importable(settings.run.include)
-        task = load_task(settings)
-        problem = problem_for(settings, stand_in_data(about), torch.device("cpu"), task)
-        sites = folder.read_json("run.json").get("device-names", ()) if folder.exists() else ()
-        return cls(problem.network, about, settings, read_finish(folder), sites)
+        file = (folder := folder_of(path)).saved_model()
+        about, settings = read_tensors(file, FORMAT_VERSION)[1], folder.settings().changed(**code)
+        facts = folder.read_json("run.json") if folder.exists() else {}
+        network, sites = problem_of(folder, settings, file).network, facts.get("device-names", ())
+        model = cls(network, about, settings, read_finish(folder), sites)
+        return model.at_site(facts["site"]) if "site" in facts else model
 
     def at_site(self, site: str) -> "SavedModel":
         """With that site's model for all rows, whichever site they name."""

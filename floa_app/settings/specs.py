@@ -281,8 +281,17 @@ class DefenceSpec(Spec):
     )
     cleanse: bool = setting(
         False,
-        "The auditor filters each step, searches the model for backdoors and unlearns them.",
+        "Remove backdoors: the auditor teaches a fresh model the finished one's answers.",
         _MAY_CHANGE,
+    )
+    cleanse_dataset: OptionalData = optional(
+        "",
+        "Clean examples for that, which need no labels. Without it the root data serves.",
+        _SIMULATED,
+        _MAY_CHANGE,
+    )
+    cleanse_steps: OptionalInt = optional(
+        0, "The fresh model's steps; 0 suits its kind.", _MAY_CHANGE, ge=0, le=10_000_000
     )
     observe: bool = setting(
         False, "Log the strategy's scores, but average all updates.", _MAY_CHANGE

@@ -59,7 +59,12 @@ def compare(folder: RunFolder) -> Line:
     require_sites(settings := folder.settings())
     file, finish = folder.saved_model(), read_finish(folder)
     plain = settings.changed(
-        strategy="fedavg", strategy_options="", trainer="", trainer_options="", cleanse=False
+        strategy="fedavg",
+        strategy_options="",
+        trainer="",
+        trainer_options="",
+        cleanse=False,
+        root_start=0,
     )
     experiment = reopened(folder, plain)[1]
     data, test = experiment.data, replace(evaluator_of(experiment), threshold=finish.threshold)

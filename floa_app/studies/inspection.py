@@ -73,7 +73,9 @@ def subject_of(folder: RunFolder, data: Path | None) -> tuple[Subject, list[str]
     elif "auditor-keys" in folder.read_json("run.json"):
         raise InputError("a deployment's root data is at its auditor; give clean data with --data")
     else:
-        experiment = reopened(folder, settings.changed(strategy="fedavg", strategy_options=""))[1]
+        experiment = reopened(
+            folder, settings.changed(strategy="fedavg", strategy_options="", root_start=0)
+        )[1]
         network, examples = experiment.learner.network, experiment.data.train
         rows = torch.from_numpy(experiment.split.root)
     if len(rows) < _FEWEST_EXAMPLES:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from attacks import ATTACKS
 from floa_app.assembly.plugins import find
-from floa_app.cleansing.rule import Cleansed
+from floa_app.cleansing.cleanser import Cleanser
 from floa_app.models import MODELS
 from floa_app.parties.root_backend import LearnerBackend
 from floa_app.pretrained.inputs import adapted
@@ -83,7 +83,7 @@ def _parts(settings: Settings) -> Iterator[object]:
         yield OPTIMIZERS[settings.training.server_optimizer]
         used = {
             LearnerBackend: getattr(rule, "needs_root", False),
-            Cleansed: settings.defence.cleanse,
+            Cleanser: settings.defence.cleanse,
             adapted: is_pretrained(settings.training.model),
             module_for: is_pretrained(settings.training.model),
             Private: settings.defence.private,

@@ -25,7 +25,6 @@ from strategies.protocol.packets import (
     under,
 )
 from strategies.rules import Verdict
-from strategies.rules.base import CHANGES
 from strategies.rules.sizes import HALF, MOST_ROWS, Sizes
 
 
@@ -108,8 +107,6 @@ class AuditRequest:
         }
         if answer.verdict.findings:
             header["findings"] = [list(finding) for finding in answer.verdict.findings]
-        if answer.verdict.changes:
-            header["cleansed"] = dict(answer.verdict.changes)
         if answer.step is None:
             return Packet(header)
         return Packet(header, {"step": answer.step, **prefixed("buffer", answer.buffers or {})})
@@ -162,7 +159,6 @@ def read_verdict(header: Mapping[str, Any], count: int) -> Answer:
             torch.tensor(header["scales"], dtype=torch.float64),
             [printable(reason) for reason in header["reasons"]],
             [Finding(kind, printable(why)) for kind, why in header.get("findings", ())],
-            {name: float(header["cleansed"][name]) for name in CHANGES if "cleansed" in header},
         )
         verdict.check(count)
         passes = zip(range(count), header["buffers-pass"], strict=True)

@@ -2,8 +2,6 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from itertools import chain
-from statistics import median_low
 
 import torch
 from torch import Tensor
@@ -43,11 +41,9 @@ def merge(answers: Sequence[Answer], by_size: bool = False) -> Answer:
         for k, score in enumerate(scores.tolist())
     ]
     passes = _median([torch.tensor(answer.buffers_pass).int() for answer in answers]).bool()
-    stated = [verdict.changes for verdict in verdicts if verdict.changes]
-    changes = {name: median_low(own[name] for own in stated) for name in chain(*stated)}
     steps = [answer.step for answer in answers if answer.step is not None]
     return Answer(
-        Verdict(scores, ratio(pulls * scores.sum(), scores), reasons, _findings(verdicts), changes),
+        Verdict(scores, ratio(pulls * scores.sum(), scores), reasons, _findings(verdicts)),
         passes.tolist(),
         _median(steps) if steps else None,
         {

@@ -92,10 +92,6 @@ class Context:
         return self.weights
 
 
-CHANGES = ("step", "filtered", "unlearnt")
-"""The lengths that `cleanse` reports."""
-
-
 @dataclass(frozen=True)
 class Verdict:
     """For each update a score of at least 0, a factor to rescale it by, and a reason.
@@ -108,8 +104,6 @@ class Verdict:
     reasons: Sequence[str]
     findings: Sequence[Finding] = ()
     """One for each update's device, from a rule that gathers evidence."""
-    changes: Mapping[str, float] = field(default_factory=dict)
-    """For the log: the lengths of a step, and of what the auditor took from it and added to it."""
 
     @classmethod
     def of(cls, scores: Tensor, scales: Tensor | None = None, refusal: str = "") -> "Verdict":
@@ -157,7 +151,6 @@ class Verdict:
         if len(self.findings) not in (0, count) or any(k not in FINDINGS for k, _ in self.findings):
             raise ValueError(f"a verdict needs no findings or {count}, of {', '.join(FINDINGS)}")
         numbers = torch.cat([self.scores, self.scales, self.scores.sum()[None]])
-        numbers = torch.cat([numbers, numbers.new_tensor(list(self.changes.values()))])
         if not (numbers.isfinite() & (numbers >= 0)).all():
             raise ValueError("a verdict's scores and scales must be finite and not negative")
 

@@ -24,7 +24,8 @@ from floa_app.data.tables.headers import Header
 from floa_app.data.tables.totals import without_totals
 from floa_app.settings.given import Source
 from floa_app.support.errors import InputError, blame
-from floa_app.training.evaluation import ROWS_AT_ONCE
+
+_IMAGES_AT_ONCE = 1024
 
 
 @dataclass(frozen=True)
@@ -85,9 +86,9 @@ def _images(paths: list[str], how: Schema) -> Iterator[Tensor]:
     mean, std = (torch.tensor(how[name])[:, None, None] for name in ("mean", "std"))
 
     images = Decoder.like(how).each(paths)
-    for start in range(0, len(paths), ROWS_AT_ONCE):
+    for start in range(0, len(paths), _IMAGES_AT_ONCE):
         batch = []
-        for path, pixels in zip(paths[start : start + ROWS_AT_ONCE], images, strict=False):
+        for path, pixels in zip(paths[start : start + _IMAGES_AT_ONCE], images, strict=False):
             if list(pixels.shape[1:]) != size:
                 raise InputError(f"{path} is {list(pixels.shape[1:])}, and not {size} pixels")
             batch.append(np.broadcast_to(pixels, how["shape"]))

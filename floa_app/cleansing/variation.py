@@ -1,0 +1,112 @@
+"""New inputs from a few clean ones.
+
+Teacher and student both see a *varied* input, so a flip that changes its class does no harm. The
+student alone sees it *soiled*, and so learns to ignore whatever looks like a trigger.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+_TURN, _ZOOM, _MOVE = 0.15, 0.1, 0.12  # radians, and shares of half the image's side
+_CONTRAST, _MIXED = 0.25, 0.5
+_GRAINS = (1, 2, 4)  # pixels
+_NOISE, _BOX, _SHIFT = 0.7, 0.3, 0.6  # the most, in deviations, sides and differences
+_SOILED = 0.5
+_SWAPPED = 0.3  # of a row's columns
+
+
+class Variation:
+    """For tokens, which stay as they are."""
+
+    def varied(self, inputs: Tensor, draws: torch.Generator) -> Tensor:
+        """A batch of new inputs."""
+        return inputs
+
+    def soiled(self, inputs: Tensor, draws: torch.Generator) -> Tensor:
+        """The batch with changes that should not alter an answer."""
+        return inputs
+
+
+@dataclass(frozen=True)
+class Vectors(Variation):
+    """Mixtures of two inputs, such as a pretrained model's features.
+
+    Attributes:
+        share: Of the inputs that are varied. Many examples need little of it.
+    """
+
+    share: float
+
+    def varied(self, inputs: Tensor, draws: torch.Generator) -> Tensor:
+        # Mixtures lie near the borders between classes, whose tilt betrays a trigger.
+        return inputs.lerp(inputs.roll(1, 0), _MIXED * _amounts(inputs, draws, self.share**2))
+
+    def soiled(self, inputs: Tensor, draws: torch.Generator) -> Tensor:
+        """Shifted along the directions in which inputs differ, where no noise would reach."""
+        difference = inputs.roll(2, 0) - inputs.roll(3, 0)
+        return inputs + _SHIFT * _amounts(inputs, draws, 1) * difference
+
+
+@dataclass(frozen=True)
+class Rows(Variation):
+    """A table's rows, with some columns from another row. `widths` has each column's inputs."""
+
+    share: float
+    widths: Sequence[int]
+
+    def varied(self, inputs: Tensor, draws: torch.Generator) -> Tensor:
+        chances = torch.rand(len(inputs), len(self.widths), generator=draws).to(inputs.device)
+        is_taken = chances < 2 * _SWAPPED * _amounts(inputs, draws, self.share)
+        widths = torch.tensor(self.widths, device=inputs.device)
+        return torch.where(is_taken.repeat_interleave(widths, dim=1), inputs.roll(1, 0), inputs)
+
+
+@dataclass(frozen=True)
+class Images(Vectors):
+    """Moved, mirrored and mixed; soiled with noise of several grains, and with a box."""
+
+    def varied(self, inputs: Tensor, draws: torch.Generator) -> Tensor:
+        turn, zoom, *moves, contrast = (
+            2 * torch.rand(5, len(inputs), generator=draws).to(inputs) - 1
+        )
+        mirror = torch.randint(2, (len(inputs),), generator=draws).to(inputs) * 2 - 1
+        cosine, sine = (own(_TURN * turn) * (1 + _ZOOM * zoom) for own in (torch.cos, torch.sin))
+        rows = [mirror * cosine, -sine, _MOVE * moves[0], mirror * sine, cosine, _MOVE * moves[1]]
+        maps = torch.stack(rows, dim=1).view(-1, 2, 3)
+        grid = functional.affine_grid(maps, list(inputs.shape), align_corners=False)
+        moved = functional.grid_sample(inputs, grid, padding_mode="border", align_corners=False)
+        darkest = inputs.amin(dim=(0, 2, 3), keepdim=True)
+        moved = darkest + (moved - darkest) * (1 + _CONTRAST * contrast.view(-1, 1, 1, 1))
+        return super().varied(
+            torch.where(_amounts(inputs, draws, self.share) > 0, moved, inputs), draws
+        )
+
+    def soiled(self, inputs: Tensor, draws: torch.Generator) -> Tensor:
+        count, channels, height, width = inputs.shape
+        found = super().soiled(inputs, draws)
+        for grain in _GRAINS:
+            shape = count, channels, -(-height // grain), -(-width // grain)
+            noise = torch.randn(shape, generator=draws).to(inputs)
+            noise = functional.interpolate(noise, (height, width))
+            found += _NOISE * inputs.std() * _amounts(inputs, draws, _SOILED / 2) * noise
+        darkest, brightest = inputs.aminmax()
+        colours = torch.rand(count, channels, 1, 1, generator=draws).to(inputs)
+        is_covered = _span(count, height, draws)[..., None] & _span(count, width, draws)[:, None]
+        is_covered = is_covered[:, None].to(inputs.device) & (_amounts(inputs, draws, _SOILED) > 0)
+        return torch.where(is_covered, darkest.lerp(brightest, colours), found)
+
+
+def _amounts(inputs: Tensor, draws: torch.Generator, share: float) -> Tensor:
+    """For each input a factor: up to 1 for that share of them, and 0 for the others."""
+    drawn = torch.rand(len(inputs), *[1] * (inputs.ndim - 1), generator=draws).to(inputs)
+    return (1 - drawn / share).clamp(min=0)
+
+
+def _span(count: int, side: int, draws: torch.Generator) -> Tensor:
+    """For each image a run of pixels. Its middle may lie at the edge, where triggers often do."""
+    middle, length = torch.rand(2, count, 1, generator=draws) * side
+    return (torch.arange(side) + 0.5 - middle).abs() < _BOX * length / 2 + 0.5
