@@ -129,6 +129,8 @@ class Data:
     """For texts: these inputs, had they begun with that word."""
     row_groups: np.ndarray | None = None
     """For each training example but the auditor's own, a number that one person's rows share."""
+    survey: Mapping[str, Any] | None = None
+    """What the survey of a simulation's sites found, as `survey.json` has it."""
 
     def at_sites(self, sites: Sites | None) -> "Data":
         """A test set that came from elsewhere belongs to none of them."""

@@ -31,6 +31,7 @@ from floa_app.runs.summary import (
 )
 from floa_app.settings.model import Settings
 from floa_app.support.errors import InputError, RunError, describe
+from floa_app.support.files import write_json
 from floa_app.support.spreadsheets import one_line
 from strategies.audit.judge import DIVERGED, AuditorLostError
 from strategies.private.opening import UNKNOWN
@@ -98,6 +99,8 @@ class Run:
             self.display.begin(self.settings, self.experiment, self.folder)
             self._warn([*self.cautions, *warnings_about(self.settings, self.experiment)])
             self.folder.note(self.facts)
+            if survey := self.experiment.data.survey:
+                write_json(self.folder.path / "survey.json", survey)
             if start.round:
                 self.display.say(f"Resuming after round {start.round}")
             try:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 _AS_IT_WAS: dict[str, Any] = {"weighting": "equal", "root-start": 0} | dict.fromkeys(
-    ("standardise", "keep-best", "calibrate", "adapt"), False
+    ("standardise", "keep-best", "calibrate", "adapt", "survey"), False
 )
 
 

@@ -8,7 +8,14 @@ from typing import Any
 from floa_app.settings.checking import canonical_key, validate_as
 from floa_app.settings.fields import Scalar, Trait
 from floa_app.settings.given import Given
-from floa_app.settings.specs import DataSpec, DefenceSpec, RunSpec, ThreatSpec, TrainingSpec
+from floa_app.settings.specs import (
+    AT_THE_SITES,
+    DataSpec,
+    DefenceSpec,
+    RunSpec,
+    ThreatSpec,
+    TrainingSpec,
+)
 
 FOLLOWING_THE_DATA = ("attack", "strategy", "fraction-train", "weighting")
 """Settings whose default depends on the data. Their fields have a benchmark's."""
@@ -20,7 +27,9 @@ CHOSEN_FROM_THE_DATA = (
 )
 """Likewise, but on own data these are chosen only once it has been read."""
 # Since `flwr run` sends a value for every setting.
-_MAY_BE_EMPTY = (*FOLLOWING_THE_DATA, *CHOSEN_FROM_THE_DATA, "alpha")
+_MAY_BE_EMPTY = (*FOLLOWING_THE_DATA, *CHOSEN_FROM_THE_DATA, "alpha", "survey")
+_NAMING_DATA = frozenset({"dataset", "sites", "task"})
+_TESTED_AT_A_SITE = 0.2
 _OF_A_RECIPE = frozenset(
     {"learning-rate", "local-steps", "local-epochs", "batch-size", "trainer", "trainer-options"}
     | {"server-learning-rate", "server-optimizer", "server-optimizer-options"}
@@ -127,14 +136,18 @@ def validate(values: Mapping[str, Any], deployed: bool = False) -> Settings:
     `deployed` says that the devices are real sites, whatever the data set looks like.
     """
     given = {k: v for k, v in values.items() if k not in _MAY_BE_EMPTY or str(v).strip()}
+    if deployed and given.keys() & {"label", "text-column"} and not given.keys() & _NAMING_DATA:
+        given["dataset"] = AT_THE_SITES
     if not (settings := Settings().changed(**given)).has_own_data:
         return settings
     defaults: dict[str, Scalar] = {"strategy": "fl-oa-cone"}
     if not any(key.startswith("attack") for key in given):
         defaults["attack"] = "none"
     if settings.data.has_sites or deployed:
-        defaults |= {"fraction-train": 1, "weighting": "rows"}
-    return settings.with_defaults(defaults | ({"private": True} if deployed else {}))
+        defaults |= {"fraction-train": 1, "weighting": "rows", "survey": True}
+    if deployed:
+        defaults |= {"private": True, "site-test-fraction": _TESTED_AT_A_SITE}
+    return settings.with_defaults(defaults)
 
 
 def flower_defaults() -> dict[str, Scalar]:

@@ -30,6 +30,9 @@ from floa_app.settings.fields import (
 from floa_app.settings.given import Given, Source
 from floa_app.settings.options import parse_options
 
+AT_THE_SITES = "at-the-sites"
+"""The `dataset` of a federation that has only a label, and learns the rest by a survey."""
+
 _AGREED, _MAY_CHANGE = Trait.AGREED, Trait.MAY_CHANGE
 _SIMULATED, _PROBLEM = Trait.SIMULATED, Trait.PROBLEM
 _INCIDENTAL = Trait.NO_PART_OF_A_RESULT | Trait.MAY_CHANGE
@@ -77,6 +80,24 @@ class DataSpec(Spec):
     )
     test_sites: Names = setting(
         "", "Sites that never train, and are the test set.", _SIMULATED, _PROBLEM
+    )
+    survey: bool = setting(
+        False,
+        "Compare the sites' data first, and hold back a site with a fault. On for your own sites.",
+        _PROBLEM,
+    )
+    confirmed: Names = setting(
+        "",
+        "Columns that are right though the survey doubts them, each as `SITE:COLUMN` or `COLUMN`.",
+        _SIMULATED,
+        _PROBLEM,
+    )
+    site_test_fraction: Float = setting(
+        0.0,
+        "The share of its rows that a real site keeps for testing; 0.2 on your own data.",
+        _AGREED,
+        ge=0,
+        lt=1,
     )
     root_dataset: OptionalData = optional(
         "",
@@ -254,16 +275,15 @@ class TrainingSpec(Spec):
     )
     server_optimizer_options: Options = setting("", "`key=value` pairs for that optimiser.")
     keep_best: bool = setting(
-        False, "Save the model with the lowest validation loss, and not the last.", _SIMULATED
+        False, "Save the model with the lowest validation loss, and not the last."
     )
     calibrate: bool = setting(
         False,
         "Fit the saved model's probabilities and decision threshold on the validation data.",
-        _SIMULATED,
         _MAY_CHANGE,
     )
     adapt: bool = setting(
-        False, "After the rounds, each site also gets a model of its own.", _SIMULATED, _MAY_CHANGE
+        False, "After the rounds, each site also gets a model of its own.", _MAY_CHANGE
     )
 
 

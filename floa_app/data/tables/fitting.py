@@ -29,7 +29,7 @@ class Fitter:
         """`names` are the columns to take as inputs."""
         is_survival = self.settings.data.objective == "survival"
         encoding = TableEncoding(
-            features=self._features(rows, names),
+            features=self.features(rows, names),
             targets=[self._target(name, rows) for name in self.labels],
             not_missing=names_in(self.settings.data.not_missing) or None,
             survival=is_survival or None,
@@ -56,14 +56,15 @@ class Fitter:
             return None
         return self.stack.categories(name, bool(self._equal_codes(name)))
 
-    def _features(self, rows: np.ndarray, names: Sequence[str]) -> list[Column]:
+    def features(self, rows: np.ndarray, names: Sequence[str]) -> list[Column]:
+        """These columns as inputs, each of the kind that its cells show."""
         if texts := self.stack.columns_in(self.settings.data.text_column):
             if len(texts) > 1:
                 raise InputError("text-column takes one column")
             return [Column(name=texts[0], title=self.stack.title(texts[0]), text=True)]
         categorical = set(self.stack.columns_in(self.settings.data.categorical_columns))
         return [
-            self._categories(name, rows) if name in categorical else self._feature(name, rows)
+            self.categorical(name, rows) if name in categorical else self._feature(name, rows)
             for name in names
         ]
 
@@ -107,7 +108,7 @@ class Fitter:
         if self.classes is None:
             return self._numbers(Column(name=name, unit=self._unit(name)), rows)
         self.stack.warnings += advice.on_classes(self.stack, name, self.classes)
-        return self._categories(name, rows)
+        return self.categorical(name, rows)
 
     def _feature(self, name: str, rows: np.ndarray) -> Column:
         census = self.stack.census(name)
@@ -121,7 +122,7 @@ class Fitter:
                     raise
         elif census.is_numeric:
             return self._numbers(Column(name=name), rows)
-        return self._categories(name, rows)
+        return self.categorical(name, rows)
 
     def _may_be_categories(self, name: str, rows: np.ndarray) -> bool:
         """Whether a few texts come again and again, as `5 mg`, `10 mg` and `placebo` do."""
@@ -156,7 +157,8 @@ class Fitter:
         ]
         return column
 
-    def _categories(self, name: str, rows: np.ndarray) -> Column:
+    def categorical(self, name: str, rows: np.ndarray) -> Column:
+        """The column as categories, whatever its cells look like."""
         as_written = bool(self._equal_codes(name))
         spellings = self.stack.spellings(name, self.stack.categories(name, as_written), rows)
         categories = sorted(spellings, key=lambda text: (len(text) * text.isdecimal(), text))

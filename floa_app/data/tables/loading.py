@@ -1,5 +1,6 @@
 """From tables to a data set."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -10,6 +11,7 @@ from floa_app.data.examples import SURVIVAL, Data, concatenated
 from floa_app.data.names import listed
 from floa_app.data.schema import Schema
 from floa_app.data.sites import Division, rows_by_site
+from floa_app.data.survey.simulated import survey_of, without_held_back
 from floa_app.data.tables import site_tables, stored_encoding
 from floa_app.data.tables.curvature import is_curved
 from floa_app.data.tables.encoding import TableEncoding
@@ -24,7 +26,18 @@ from floa_app.support.errors import InputError
 
 
 def table_data(sources: Sources, stored: Schema | None = None) -> Data:
-    """Read by `stored`, or by the initial model's preprocessing, or by one that is fitted now."""
+    """Read by `stored`, or by the initial model's preprocessing, or by one that is fitted now.
+
+    Sites are surveyed first.
+    """
+    if not (sources.settings.data.survey and sources.settings.data.has_sites):
+        return _read(sources, stored)
+    sources, warnings = without_held_back(sources, survey := survey_of(sources))
+    data = _read(sources, stored)
+    return replace(data, warnings=(*warnings, *data.warnings), survey=survey.as_record())
+
+
+def _read(sources: Sources, stored: Schema | None) -> Data:
     if not (encoding := stored_encoding.given(sources, stored)):
         return _fitted(sources)
     settings, stack = sources.settings, sources.stack(encoding)

@@ -38,7 +38,7 @@ class _FirstFitter(_SecondFitter):
     def _feature(self, name: str, rows: np.ndarray) -> Column:
         if self.stack.census(name).is_numeric:
             return self._numbers(Column(name=name), rows)
-        return self._categories(name, rows)
+        return self.categorical(name, rows)
 
     def _unit(self, name: str) -> str | None:
         return None

@@ -51,6 +51,13 @@ class Sources:
     def not_missing(self) -> list[str]:
         return names_in(self.settings.data.not_missing)
 
+    @property
+    def conventions(self) -> Conventions:
+        """As the settings have them."""
+        return Conventions(
+            self.settings.data.decimal, self.settings.data.date_order, self.not_missing
+        )
+
     def stack(self, encoding: TableEncoding | None = None) -> Stack:
         """The rows of `tables`, each with a label, as that encoding or the settings read them."""
         objective, ignored = self.settings.data.objective, self.settings.data.ignore_columns
@@ -62,9 +69,8 @@ class Sources:
         return stack
 
     def cells(self, table: Sheet, warnings: list[str], encoding: TableEncoding | None) -> Cells:
-        own = self.settings.data
         words = (encoding.not_missing or ()) if encoding else self.not_missing
-        cells = Cells(table, Conventions(own.decimal, own.date_order, words))
+        cells = Cells(table, replace(self.conventions, not_missing=words))
         if not (encoding and encoding.keeps_totals):
             cells, found = without_totals(cells)
             warnings += found
