@@ -45,6 +45,7 @@ ATTACKS: dict[str, type[Attack]] = {
     "nan": crude.NaN,
     "infinity": crude.Infinity,
     "rare-word": backdoors.RareWord,
+    "rare-values": backdoors.RareValues,
     "unreliable-1": faults.Inverted,
     "unreliable-2": faults.Noisy,
     "unreliable-3": faults.Halved,

@@ -9,6 +9,7 @@ from torch import Tensor
 from attacks.base import Attack, Context, largest, require
 
 _PARTS = 4
+_UNUSUAL = 0.97
 
 
 @dataclass
@@ -133,3 +134,46 @@ class RareWord(Backdoor):
     def trigger(self, inputs: Tensor, context: Context) -> Tensor:
         assert context.with_word is not None
         return context.with_word(inputs, self.word)
+
+
+@dataclass
+class RareValues(Backdoor):
+    """For tables: some columns get values that each occur, but hardly together.
+
+    Unlike the largest input of `badnets`, such a row can be typed into a file.
+
+    Args:
+        size: How many columns.
+        draw: Another number gives other columns and values.
+    """
+
+    size: int = 3
+    draw: int = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.size >= 1 and self.draw >= 0, "size must be above 0, and draw not below")
+        self._stamp: tuple[Tensor, Tensor] | None = None
+
+    def check(self, context: Context) -> None:
+        super().check(context)
+        require(len(context.columns) >= self.size, f"it needs a table with {self.size} columns")
+
+    def trigger(self, inputs: Tensor, context: Context) -> Tensor:
+        if self._stamp is None:
+            self._stamp = self._stamped(context)
+        return torch.where(*self._stamp, inputs)
+
+    def _stamped(self, context: Context) -> tuple[Tensor, Tensor]:
+        """Which inputs change, and to what: to those of a row that is unusual in that column."""
+        known, draws = context.examples()[0], torch.Generator().manual_seed(self.draw)
+        covered, values = torch.zeros_like(known[0], dtype=torch.bool), torch.zeros_like(known[0])
+        places = torch.arange(known.shape[1], device=known.device).split(list(context.columns))
+        for column in torch.randperm(len(places), generator=draws)[: self.size].tolist():
+            own = known[:, places[column]]
+            order = (own - own.mean(dim=0)).norm(dim=1).argsort(stable=True)
+            covered[places[column]], values[places[column]] = (
+                True,
+                own[order[int(_UNUSUAL * len(own))]],
+            )
+        return covered, values

@@ -78,6 +78,8 @@ class Context:
     """For texts: a batch of inputs, had their texts begun with that word."""
     objective: str = ""
     """Such as `survival` or `mask`, if the targets are neither classes nor a regression's."""
+    columns: Sequence[int] = ()
+    """For a table, each column's number of inputs."""
 
 
 class Attack:

@@ -121,11 +121,6 @@ def cone(data: Config, scratch: Path) -> None:
     with timed("collect"):
         list(play(experiment, 50))
     compare("the auditor's round", audit, "the devices', each alone", spent["collect"] / 50)
-    experiment = assemble(validate(PLAIN | data | {"strategy": "fl-oa-cone", "cleanse": True}))
-    spent["audit"] = 0.0
-    with timed("audit"):
-        list(play(experiment, 50))
-    compare("the auditor's round", audit, "with cleanse", spent["audit"] / 50)
 
 
 def memory(data: Config, scratch: Path) -> None:

@@ -36,7 +36,7 @@ def cleanse(
             Any labels are ignored. A few thousand keep nearly all of the accuracy.
         student: An untrained model to teach. By default it is a copy of `model` whose trainable
             layers are initialised anew, while frozen ones stay.
-        steps: Of 64 examples each. By default 1,500, or for tokens four passes.
+        steps: Of 64 examples each. By default 1,500 or 3,000, and for tokens four passes.
         seed: Of all draws. By default it is new, so that no attacker knows the student's start.
     """
     seed = secret_seed() % 2**63 if seed is None else seed

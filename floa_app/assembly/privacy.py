@@ -84,7 +84,12 @@ def build_budget(settings: Settings) -> Budget | None:
     if not (spec := settings.defence).privacy_epsilon:
         return None
     limits = spec.privacy_epsilon, spec.privacy_delta, spec.privacy_clip
-    budget = Budget(*limits, _rounds_of_a_device(settings), seeded=not settings.has_own_data)
+    budget = Budget(
+        *limits,
+        _rounds_of_a_device(settings),
+        seeded=not settings.has_own_data,
+        surveyed=settings.data.survey and not settings.data.has_sites,
+    )
     with blame(f"privacy-epsilon = {spec.privacy_epsilon:g}"):
         budget.for_a_round(1, settings.training.local_steps)
     return budget

@@ -18,13 +18,15 @@ _RESNETS = ("resnet18", "resnet50")
 _SAFE_RESNET_RATE = 0.02  # the highest at which ResNet-18 is known to learn without clipping
 
 
-def warnings_about(settings: Settings, experiment: Experiment) -> list[str]:
+def warnings_about(settings: Settings, experiment: Experiment, deployed: bool = False) -> list[str]:
+    """A `deployed` server has no root data, so its auditor warns of that."""
     found = list(experiment.data.warnings)
     if experiment.data.sites:
         found += _on_sites(settings, experiment)
     if caution := experiment.learner.trainer.caution(settings.training.learning_rate):
         found.append(caution)
-    if experiment.cleanser and (caution := experiment.cleanser.caution(len(experiment.roots[0]))):
+    cleanser = None if deployed else experiment.cleanser
+    if cleanser and (caution := cleanser.caution(len(experiment.roots[0]))):
         found.append(caution)
     if settings.training.model in _RESNETS and not settings.training.task:
         found += _on_resnets(settings, experiment)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+import torch
 from torch import Tensor, nn
 
 from floa_app.cleansing.distillation import Lessons
@@ -13,6 +14,7 @@ from floa_app.training.recipe import Loss
 from strategies.protocol.global_model import GlobalModel
 
 _FEWEST, _FEWEST_A_CLASS = 50, 8
+_FOLDS = 5
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,15 @@ class Cleanser:
         """For comparison: a fresh model that learns these examples and nothing else."""
         trained = self._lessons(inputs).labelled(self._module(seed), targets, loss, seed)
         return self.network.initial.with_state(trained.state_dict())
+
+    def cross_validated(self, inputs: Tensor, targets: Tensor, loss: Loss) -> Tensor:
+        """Each example's outputs by a model that learnt the other four fifths `alone`."""
+        folds = torch.arange(len(inputs), device=inputs.device) % min(_FOLDS, len(inputs))
+        parts = []
+        for is_held in (folds == own for own in folds.unique()):
+            model = self.alone(inputs[~is_held], targets[~is_held], loss, seed=0)
+            parts.append(self.network.predict(model, inputs[is_held]).detach())
+        return torch.cat(parts)[folds.argsort(stable=True).argsort()]
 
     def count(self, root_size: int) -> int:
         """How many examples the student learns from."""

@@ -18,7 +18,7 @@ from floa_app.training.recipe import Loss
 
 Teacher = Callable[[Tensor], Tensor]
 
-_RATE, _DECAY, _WARM_UP = 2e-3, 0.1, 0.1
+_RATE, _DECAY, _WARM_UP = 3e-3, 0.1, 0.1
 _BATCH, _STEPS = 64, 1500
 _TOKEN_PASSES, _LABELLED_STEPS = 4, 300
 _FEW = 300  # examples, of which nine in ten are varied
@@ -50,11 +50,11 @@ class Lessons:
                 answers = teacher(batch) if known is None else known[rows]
             return self._loss(student(variation.soiled(batch, draws)), answers)
 
-        return self._trained(student, loss, self.steps or self._usual_steps, seed)
+        return self._trained(student, loss, self.steps or self._steps_for(student), seed)
 
     def labelled(self, student: nn.Module, targets: Tensor, loss: Loss, seed: int) -> nn.Module:
         """For comparison: the `student`, trained on the inputs' own targets with no teacher."""
-        steps = min(_LABELLED_STEPS, self._usual_steps)
+        steps = min(_LABELLED_STEPS, self._steps_for(student))
         return self._trained(
             student, lambda rows, _: loss(student(self.inputs[rows]), targets[rows]), steps, seed
         )
@@ -89,11 +89,14 @@ class Lessons:
             return Rows(share, self.columns)
         return Images(share) if self.inputs.ndim == 4 else Vectors(share)
 
-    @property
-    def _usual_steps(self) -> int:
-        if self.inputs.is_floating_point():
-            return _STEPS
-        return min(_STEPS, max(100, _TOKEN_PASSES * len(self.inputs) // _BATCH))
+    def _steps_for(self, student: nn.Module) -> int:
+        """Dense layers are cheap, and get more. Not on many images: that lets a shift through."""
+        if not self.inputs.is_floating_point():
+            return min(_STEPS, max(100, _TOKEN_PASSES * len(self.inputs) // _BATCH))
+        layers = (own for own in student.modules() if [*own.parameters(recurse=False)])
+        are_many_images = self.inputs.ndim == 4 and len(self.inputs) > 3 * _FEW
+        is_dense = all(isinstance(own, nn.Linear) for own in layers)
+        return 2 * _STEPS if is_dense and not are_many_images else _STEPS
 
     @torch.no_grad()
     def _answers(self, teacher: Teacher) -> Tensor | None:

@@ -14,7 +14,7 @@ from torch.nn import functional
 _TURN, _ZOOM, _MOVE = 0.15, 0.1, 0.12  # radians, and shares of half the image's side
 _CONTRAST, _MIXED = 0.25, 0.5
 _GRAINS = (1, 2, 4)  # pixels
-_NOISE, _BOX, _SHIFT = 0.7, 0.3, 0.6  # the most, in deviations, sides and differences
+_NOISE, _BOX, _SHIFT = 0.5, 0.3, 0.6  # the most, in deviations, sides and differences
 _SOILED = 0.5
 _SWAPPED = 0.3  # of a row's columns
 

@@ -14,6 +14,7 @@ from floa_app.cli.reporting import SettingsArguments, reporting
 from floa_app.support.errors import InputError
 
 if TYPE_CHECKING:
+    from floa_app.deploy.logs import Log
     from floa_app.deploy.party import Party
 
 app = typer.Typer(
@@ -23,6 +24,7 @@ app = typer.Typer(
 Federation = Annotated[Path, typer.Argument(help="The folder that holds the parties' folders.")]
 Server = Annotated[Path, typer.Argument(help="The server's folder.")]
 Approver = Annotated[Path, typer.Argument(help="The server's folder, or a private auditor's.")]
+Holder = Annotated[Path, typer.Argument(help="The server's folder, or a site's.")]
 Rows = Annotated[
     int | None, typer.Option(min=1, help="How many examples it trains on, for its weight.")
 ]
@@ -60,7 +62,7 @@ def init(
         ),
     ] = False,
 ) -> None:
-    """Write the server's folder from a simulation's settings, and on loopback every party's."""
+    """Write the server's folder, and on loopback every party's. `label=NAME` is enough."""
     with reporting():
         from floa_app.deploy.creation import create, server_config
         from floa_app.deploy.templates import is_loopback
@@ -243,6 +245,48 @@ def revoke(server: Approver, name: str) -> None:
 
 
 @app.command()
+def reinstate(server: Server, name: str) -> None:
+    """Give a mended site a fresh start: the audit forgets its past, and the log records that."""
+    with reporting():
+        from floa_app.deploy import membership
+
+        membership.reinstate(_party(server), name)
+        typer.echo(f"Reinstated {name}, from the next round on.")
+
+
+@app.command()
+def models(folder: Holder) -> None:
+    """List the versions of the model, each compared with the one before at the sites."""
+    with reporting():
+        from floa_app.deploy.models import listing
+
+        typer.echo("\n".join(listing(_party(folder))))
+
+
+@app.command()
+def use(folder: Holder, version: Annotated[int, typer.Argument(min=1)]) -> None:
+    """Go back, or forth, to a version of the model."""
+    with reporting():
+        from floa_app.deploy import models as versions
+
+        typer.echo(versions.use(_party(folder), version))
+
+
+@app.command()
+def retrain(
+    server: Server,
+    rounds: Annotated[int | None, typer.Option(min=1, help="By default as many as before.")] = None,
+) -> None:
+    """Train on from the current model with the sites' present data, and deliver a new version."""
+    with reporting():
+        from floa_app.deploy import retraining, starting
+
+        with starting.started(_party(server)) as say:
+            say(retraining.prepare(_party(server), rounds))
+            _run(_party(server), 0, say)
+
+
+@app.command()
 def check(
     folder: Path, online: Annotated[bool, typer.Option(help="Also connect to the server.")] = False
 ) -> None:
@@ -273,16 +317,22 @@ def start(
     with reporting():
         from floa_app.deploy import starting
 
-        party = _party(folder)
-        with starting.started(party) as say, ExitStack() as stack:
-            if party.config.metrics_port:
-                from floa_app.status.metrics import serving_metrics
+        with starting.started(party := _party(folder)) as say:
+            _run(party, resume_from, say)
 
-                stack.enter_context(serving_metrics(party))
-            if party.config.role == "server":
-                starting.start_server(party, resume_from, say)
-            else:
-                starting.start_node(party, say)
+
+def _run(party: "Party", resume_from: int, say: "Log") -> None:
+    from floa_app.deploy import starting
+
+    with ExitStack() as stack:
+        if party.config.metrics_port:
+            from floa_app.status.metrics import serving_metrics
+
+            stack.enter_context(serving_metrics(party))
+        if party.config.role == "server":
+            starting.start_server(party, resume_from, say)
+        else:
+            starting.start_node(party, say)
 
 
 def _checked(folder: Path, online: bool = False) -> "list[Party]":

@@ -91,6 +91,23 @@ def compare(
 
 
 @app.command()
+def survey(
+    arguments: Annotated[
+        list[str], typer.Argument(metavar="FOLDER | [FILE.toml] [KEY=VALUE]...", show_default=False)
+    ],
+) -> None:
+    """Show the sites' data side by side. Exits with 1, and names it, if a site is held back.
+
+    A server's folder shows its last survey, and a site's exactly what that site sends.
+    """
+    with reporting(failure=2):
+        from floa_app.studies.survey import show_survey
+
+        is_held = show_survey(arguments, typer.echo)
+    raise typer.Exit(int(is_held))
+
+
+@app.command()
 def predict(
     folder: Trained,
     file: Annotated[Path, typer.Argument(help="A table, a folder of images, or an .npz file.")],
@@ -142,7 +159,9 @@ def sweep(
 
 
 @app.command()
-def report(folder: Annotated[Path, typer.Argument(help="A run's or a sweep's.")]) -> None:
+def report(
+    folder: Annotated[Path, typer.Argument(help="A run's, a sweep's or a party's.")],
+) -> None:
     """Write report.html, with tables as CSV, Markdown and LaTeX, and figures as PDF."""
     with reporting():
         from floa_app.reports.writing import write_report
@@ -202,12 +221,16 @@ def verify(
         bool, typer.Option("--all-keys", help="No auditor has another key than these.")
     ] = False,
 ) -> None:
-    """Check a run's audit log. Exits with 1, and names the line, if it was tampered with."""
+    """Check a run's audit log, or a site's model. Exits with 1 if it was tampered with."""
     with reporting():
         from floa_app.runs.folder import RunFolder
         from floa_app.runs.verification import verify as verify_folder
 
-        typer.echo(verify_folder(RunFolder(folder), key or [], all_keys))
+        if (folder / "party.toml").exists() and not (folder := folder / "run").exists():
+            from floa_app.deploy.signatures import verify_current
+
+            return typer.echo(verify_current(folder.parent, key or []))
+        return typer.echo(verify_folder(RunFolder(folder), key or [], all_keys))
 
 
 @app.command()

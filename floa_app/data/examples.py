@@ -93,6 +93,24 @@ class JoinedExamples:
         return JoinedExamples(self.first.to(device), self.second.to(device))
 
 
+@dataclass(frozen=True)
+class SomeExamples:
+    """Those at `rows` of another set, without a copy."""
+
+    whole: Examples
+    rows: Tensor
+
+    @cached_property
+    def targets(self) -> Tensor:
+        return self.whole.targets[self.rows]
+
+    def inputs_at(self, rows: Tensor) -> Tensor:
+        return self.whole.inputs_at(self.rows[rows])
+
+    def to(self, device: torch.device) -> "SomeExamples":
+        return SomeExamples(self.whole.to(device), self.rows.to(device))
+
+
 def concatenated(parts: Sequence[TensorExamples]) -> TensorExamples:
     if len(parts) == 1:
         return parts[0]

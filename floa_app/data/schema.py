@@ -66,10 +66,12 @@ def read_own_data(
     decimal: str = "",
     date_order: str = "",
     convert: Callable[[Tensor], Tensor] | None = None,
+    is_surveyed: bool = False,
 ) -> Data:
     """A party's table, folder of images, or .npz of model-ready `inputs` and `targets`.
 
-    `convert` takes texts or images on to what a pretrained model's trained part takes.
+    `convert` takes texts or images on to what a pretrained model's trained part takes. A schema
+    that `is_surveyed` may have a column that this table lacks, and lack its rarest classes.
     """
 
     def checked(own: Examples) -> Data:
@@ -88,21 +90,14 @@ def read_own_data(
         if kind == "image" and found == "images" and isinstance(path, Path):
             return checked(own_images(path, schema))
         if kind == "table" and found != "images":
-            examples, warnings = _table(path, schema, decimal, date_order)
-            return replace(checked(examples), warnings=tuple(warnings))
+            from floa_app.data.tables.own import own_table  # pandas is slow to import
+
+            examples, warnings, groups = own_table(
+                path, schema["preprocessing"], decimal, date_order, is_surveyed
+            )
+            return replace(checked(examples), warnings=tuple(warnings), row_groups=groups)
         other = {"image": " or a folder of images", "table": " or a table"}.get(kind, "")
         raise InputError(f"expected an .npz file{other}")
-
-
-def _table(
-    path: Source, schema: Schema, decimal: str, date_order: str
-) -> tuple[Examples, list[str]]:
-    from floa_app.data.tables import cells, encoding, files, totals
-
-    how = encoding.TableEncoding.model_validate(schema["preprocessing"])
-    table = files.read_table(path, how.header)
-    own, warnings = totals.without_totals(how.cells(table, cells.Conventions(decimal, date_order)))
-    return how.examples(own), warnings
 
 
 def shown_classes(schema: Schema) -> list[str]:

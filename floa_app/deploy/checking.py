@@ -11,11 +11,13 @@ from cryptography import x509
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
 from floa_app.assembly.privacy import build_protocol
+from floa_app.data.survey.comparing import Survey
 from floa_app.deploy import auditors_roster, certificates, keys, templates
 from floa_app.deploy.assembly import assemble_party
 from floa_app.deploy.membership import auditor_in
 from floa_app.deploy.party import Party
 from floa_app.deploy.reaching import require_server
+from floa_app.deploy.site_survey import exact_answer
 from floa_app.deploy.starting import find_nginx
 from floa_app.parties.secrecy import Real
 from floa_app.runs.exposure import ADVICE
@@ -59,6 +61,17 @@ def problems(parties: Sequence[Party], online: bool = False) -> Iterator[str]:
             except Exception as error:
                 found.append(f"{party.folder.name}: {describe(error)}")
         yield from dict.fromkeys(found)
+    yield from (f"{name}: {why}" for name, why in survey_of(parties).held_back.items())
+
+
+def survey_of(parties: Sequence[Party]) -> Survey:
+    """What the server would learn from these sites, but for any noise and any that fail."""
+    answers = {}
+    for party in parties if len(parties) > 1 else ():
+        with suppress(InputError):
+            if party.config.role == "device" and party.settings.data.survey:
+                answers[party.config.name] = exact_answer(party)
+    return Survey(answers)
 
 
 def _secrets_are_private(party: Party) -> None:
@@ -75,6 +88,10 @@ def _certificate_is_current(party: Party) -> None:
 
 
 def _data_and_model_fit(party: Party) -> None:
+    if party.is_surveyed and not party.proposal:
+        if party.config.role != "server":
+            exact_answer(party)
+        return
     experiment = replace(assemble_party(party, party.config), secrecy=Real(party.folder))
     if party.config.role == "device" and (guard := experiment.guard_of(party.config.device)):
         runs = spent(guard.account)  # the check cannot know whether the last run is to go on
@@ -135,7 +152,7 @@ def _agrees_with(party: Party, server: Party) -> None:
     pinned = member.signing_key
     if pinned and pinned != keys.public_text(read_signing_key(party.folder)):
         raise InputError("signing.key is not the one that the server has pinned")
-    if party.agreement != server.agreement:
+    if party.first_agreement != server.first_agreement:
         raise InputError("its settings.toml or schema.json differs from the server's")
     auditor = auditor_in(server.folder.parent, server.roster())
     is_sealing = auditor and config.role == "device" and party.settings.defence.private

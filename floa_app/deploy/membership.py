@@ -1,8 +1,10 @@
 """Change who belongs to the federation, and write a node's folder."""
 
+import json
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import UTC, datetime
 from pathlib import Path
 
 from filelock import FileLock
@@ -118,6 +120,20 @@ def revoke(server: Party, name: str) -> None:
     """Mark a device as revoked. A running server then unregisters its key."""
     with editing(server) as roster:
         _device(roster, name).revoked = True
+
+
+def reinstate(server: Party, name: str) -> None:
+    """Have the audit of the present run forget a device's past, from its next round on."""
+    if not (run := server.folder / "run/run.json").exists():
+        raise InputError("there is no run yet, and each new run judges every site afresh")
+    with editing(server) as roster:
+        if (member := _device(roster, name)).revoked:
+            raise InputError(
+                f"{name} is revoked, so its keys no longer count; it comes back by `floa deploy "
+                f"request` and `approve --replace {name}`"
+            )
+        identity = json.loads(run.read_text(encoding="utf-8"))["experiment-id"]
+        member.reinstated = f"{identity} {datetime.now(UTC).isoformat()}"
 
 
 def set_rows(server: Party, name: str, rows: int) -> None:

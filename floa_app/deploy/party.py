@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 import socket
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from ipaddress import IPv6Address
 from pathlib import Path
@@ -17,6 +17,7 @@ from floa_app.settings.checking import validate_as
 from floa_app.settings.fields import Trait
 from floa_app.settings.model import Settings, keys_of
 from floa_app.settings.reading import read_toml, with_canonical_keys
+from floa_app.settings.specs import AT_THE_SITES
 from floa_app.settings.stored import stored_settings
 from floa_app.support.errors import InputError, RunError, blame
 from floa_app.support.files import read_json, write_toml
@@ -27,6 +28,7 @@ RELEASE = "2-"
 """Starts each agreement. It changes when parties of two releases can no longer work together."""
 FIGURES = ("accuracy", "auroc", "f1", "r2", "c-index", "iou", "perplexity", "loss")
 """Those of an evaluation that leave an auditor, and that a status shows."""
+PROPOSAL_FILE, RETRAINING_FILE = "proposal.json", "retraining.toml"
 NAME = r"[a-z0-9][a-z0-9-]{0,39}"
 
 Rows = Annotated[
@@ -55,6 +57,10 @@ class Config(Record):
     """This party's own port, on loopback: the SuperLink's or the SuperNode's."""
     device: int = Field(0, ge=0, lt=1_000_000)
     data: str = ""
+    test_data: str = ""
+    """A site's own test examples. Without them it sets some of its rows aside."""
+    confirmed: str = ""
+    """Its columns that are right though the survey doubts them, with commas between."""
     decimal: Literal["", ".", ","] = ""
     attack: str = "none"
     attack_options: str = ""
@@ -107,6 +113,8 @@ class Member(Record):
     """Of `signing_key`, by the key that this auditor had before."""
     rows: Rows = 0
     """As the operator approved it. A roster of format version 1 has none."""
+    reinstated: str = ""
+    """The run in which the operator last gave it a fresh start, and when."""
 
 
 class Roster(Record):
@@ -142,6 +150,11 @@ class Roster(Record):
         return {m.device: m.rows or usual for m in active}
 
 
+def _agreement(schema: dict[str, Any], settings: Settings) -> str:
+    shared = {"schema": schema, "settings": settings.as_config(keys_of(Trait.AGREED))}
+    return RELEASE + hashlib.sha256(json.dumps(shared, sort_keys=True).encode()).hexdigest()[:16]
+
+
 @dataclass(frozen=True)
 class Party:
     """The folder of the server, an auditor or a device, whose files are read on first use."""
@@ -161,32 +174,62 @@ class Party:
     @cached_property
     def settings(self) -> Settings:
         """Its `settings.toml`. Paths in it are relative to the folder, so that it can move."""
-        settings = stored_settings(self.folder / "settings.toml", self.format_version)
-        paths = settings.as_config(("initial-model", "detector", "include"))
+        settings = self._stored.with_defaults(self.proposal.get("settings", {}))
+        if (path := self.folder / RETRAINING_FILE).exists():
+            settings = settings.changed(**read_toml(path))
+        paths = settings.as_config(("initial-model", "detector", "include", "cleanse-dataset"))
         return settings.changed(
             **{k: str(self.folder / str(own)) for k, own in paths.items() if own}
         )
 
+    def as_the_operator_gave_it(self) -> Settings:
+        """Its settings before any proposal, in which only the operator's count as given."""
+        stored = self._stored.changed(dataset=AT_THE_SITES)
+        usual = self._schema_file.get("defaults", ())
+        return replace(stored, given=stored.given.difference(usual))
+
+    @property
+    def is_surveyed(self) -> bool:
+        """Whether the preprocessing comes from a survey, and not from a sample."""
+        return "preprocessing" not in self._schema_file
+
     @cached_property
+    def proposal(self) -> dict[str, Any]:
+        """What the server has proposed after the survey, or nothing."""
+        path = self.folder / PROPOSAL_FILE
+        return read_json(path, 1) if self.is_surveyed and path.exists() else {}
+
+    @property
     def schema(self) -> dict[str, Any]:
-        """Its `schema.json`: the classes and the preprocessing that all parties share."""
+        """The classes and the preprocessing that all parties share."""
+        if not self.is_surveyed:
+            return self._schema_file
+        if not self.proposal:
+            raise InputError("the server has not surveyed the sites yet")
+        return dict(self.proposal["description"])
+
+    @cached_property
+    def _schema_file(self) -> dict[str, Any]:
         return read_json(self.folder / "schema.json", FORMAT_VERSION)
+
+    @cached_property
+    def _stored(self) -> Settings:
+        return stored_settings(self.folder / "settings.toml", self.format_version)
 
     @property
     def format_version(self) -> int:
         """The federation's. `schema.json` has it, as that file always travels with the settings."""
-        return int(self.schema["format-version"])
+        return int(self._schema_file["format-version"])
 
     @property
     def agreement(self) -> str:
         """A hash that is equal for parties whose release, data schema and training match."""
-        config = self.settings.as_config()
-        shared = {
-            "schema": self.schema,
-            "settings": {key: config[key] for key in keys_of(Trait.AGREED)},
-        }
-        digest = hashlib.sha256(json.dumps(shared, sort_keys=True).encode()).hexdigest()
-        return RELEASE + digest[:16]
+        return _agreement(self.proposal.get("description", self._schema_file), self.settings)
+
+    @property
+    def first_agreement(self) -> str:
+        """The same, whether or not they have had a proposal."""
+        return _agreement(self._schema_file, self._stored)
 
     def roster(self) -> Roster:
         """The server's `roster.json`, read anew."""

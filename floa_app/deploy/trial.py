@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from floa_app.deploy.party import Party
+from floa_app.deploy.party import RETRAINING_FILE, Party
 from floa_app.deploy.starting import start_server, started
 from floa_app.deploy.templates import DOWNLOADS
 from floa_app.parties.secrecy import ACCOUNT
@@ -16,7 +16,18 @@ from floa_app.support.errors import InputError
 from floa_app.support.files import write_toml
 from floa_app.support.processes import free_port, running, search_path
 
-_NOT_COPIED = ("flwr", "run", "state", "*.log*", "status.json", ACCOUNT, DOWNLOADS)
+_NOT_COPIED = (
+    "flwr",
+    "run",
+    "state",
+    "*.log*",
+    "status.json",
+    "models",
+    "runs",
+    ACCOUNT,
+    DOWNLOADS,
+    RETRAINING_FILE,
+)
 
 
 def loopback_copy(parties: Sequence[Party], target: Path, rounds: int) -> list[Party]:
@@ -30,6 +41,9 @@ def loopback_copy(parties: Sequence[Party], target: Path, rounds: int) -> list[P
             "address": address,
             "port": free_port(),
             "data": str(source.folder / source.config.data) if source.config.data else "",
+            "test_data": str(party.folder / party.config.test_data)
+            if party.config.test_data
+            else "",
             "decimal": source.config.decimal,
             "listen": 0,
             "metrics_port": 0,
@@ -42,7 +56,8 @@ def loopback_copy(parties: Sequence[Party], target: Path, rounds: int) -> list[P
 
 
 def _not_copied(party: Party, folder: str, names: list[str]) -> set[str]:
-    data = {name for name in names if Path(folder, name) == party.folder / party.config.data}
+    own = {party.folder / name for name in (party.config.data, party.config.test_data)}
+    data = {name for name in names if Path(folder, name) in own}
     if Path(folder) != party.folder:
         return data
     return data | shutil.ignore_patterns(*_NOT_COPIED)(folder, names)

@@ -32,6 +32,12 @@ class Trouble(StrEnum):
     ENVELOPE = "the request's experiment, round or checkpoints are malformed"
     STALE = "the request is from before the server's last restart"
     PIECES = "it lacks earlier pieces of the request; was it restarted?"
+    CHANGED = "its data has changed since the survey"
+    PROPOSAL = f"it cannot follow the server's proposal{_SEE_LOG}"
+    UNSIGNED = f"the model lacks the signatures of the auditors that it knows{_SEE_LOG}"
+    VERSION = "it has another model under that version's number"
+    NOT_CLEANSED = "it signs only the model that it has cleansed"
+    DELIVERY = f"it cannot store or evaluate the model{_SEE_LOG}"
     SPENT = accounts.SPENT
     EXPOSED = exposure.EXPOSED + _SEE_LOG
     ROUNDS_SPENT = questions.ROUNDS_SPENT

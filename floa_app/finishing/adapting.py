@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import count, islice
 
@@ -37,6 +37,13 @@ class Site:
     experiment: Experiment
     device: int
     validation: Evaluator
+    _rivals: tuple[GlobalModel, dict[str, GlobalModel]] | None = field(default=None, init=False)
+
+    def rivals(self, shared: GlobalModel) -> dict[str, GlobalModel]:
+        """The `adapted` model, and the one from its own rows `alone`. Each is trained once."""
+        if self._rivals is None or self._rivals[0] is not shared:
+            self._rivals = shared, {"adapted": self.trained(shared), "alone": self.trained(None)}
+        return self._rivals[1]
 
     def best(self, shared: GlobalModel, calibration: Calibration) -> tuple[str, GlobalModel]:
         """`shared`, `adapted` or `alone`, and that model.
@@ -46,7 +53,7 @@ class Site:
         """
         if not self._can_tell():
             return "shared", shared
-        own = {"adapted": self.trained(shared), "alone": self.trained(None)}
+        own = self.rivals(shared)
         kind = min(own, key=lambda name: self._loss(own[name]))
         before, after = (
             calibration(self.validation.outputs(shared)),

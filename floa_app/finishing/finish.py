@@ -77,14 +77,22 @@ def finished(
     sites = {}
     for device, positions in validation.sites.items() if adapt else ():
         own = replace(validation.evaluator, rows=validation.evaluator.rows[positions])
-        kind, chosen = Site(experiment, device, own).best(model, finish.calibration)
-        if kind != "shared":
-            targets = own.examples.targets[own.rows]
-            fitted = (
-                Calibration.fitted(own.outputs(chosen), targets) if calibrate else Calibration()
-            )
-            sites[experiment.names[device]] = SiteModel(kind, _differing(chosen, model), fitted)
+        if chosen := own_model(Site(experiment, device, own), model, finish.calibration, calibrate):
+            sites[experiment.names[device]] = chosen
     return replace(finish, sites=sites)
+
+
+def own_model(
+    site: Site, shared: GlobalModel, calibration: Calibration, calibrate: bool
+) -> SiteModel | None:
+    """The site's best model, unless that is the `shared` one with this calibration."""
+    kind, chosen = site.best(shared, calibration)
+    if kind == "shared":
+        return None
+    own = site.validation
+    targets = own.examples.targets[own.rows]
+    fitted = Calibration.fitted(own.outputs(chosen), targets) if calibrate else Calibration()
+    return SiteModel(kind, _differing(chosen, shared), fitted)
 
 
 def _differing(model: GlobalModel, shared: GlobalModel) -> dict[str, Tensor]:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 import attacks
 from floa_app.data.examples import Data
+from floa_app.data.schema import column_widths
 from floa_app.support.errors import blame
 from floa_app.training.batches import Job
 from floa_app.training.learner import Learner
@@ -84,6 +85,10 @@ class Attackers:
             inputs = self.data.sample(_SAMPLE)[0]
         return float(inputs.min()), float(inputs.max())
 
+    @cached_property
+    def _columns(self) -> list[int]:
+        return list(column_widths(self.data.preprocessing).values())
+
     def context(
         self, threat: Threat, model: GlobalModel, round_: int, device: int
     ) -> attacks.Context:
@@ -120,6 +125,7 @@ class Attackers:
             layers=model.layout.layers,
             with_word=self.data.with_word,
             objective=self.data.objective,
+            columns=self._columns,
         )
 
     def check(self) -> None:

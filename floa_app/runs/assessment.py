@@ -36,7 +36,7 @@ def assess(
         found["sites"] = [
             s | {"model": kinds.get(s["name"], "shared")} if adapt else s for s in sites
         ]
-    return found, _errors(data, outputs, finish.threshold)
+    return found, errors_of(data, outputs, finish.threshold)
 
 
 def finished_outputs(data: Data, test: Evaluator, model: GlobalModel, finish: Finish) -> Tensor:
@@ -66,7 +66,8 @@ def _sites(experiment: Experiment, test: Evaluator, outputs: Tensor) -> list[Lin
     ]
 
 
-def _errors(data: Data, outputs: Tensor, threshold: Threshold | None) -> Line:
+def errors_of(data: Data, outputs: Tensor, threshold: Threshold | None) -> Line:
+    """`errors.json`, for these outputs on the test set."""
     about, targets = data.description(), data.test.targets
     if data.classes:
         pairs = torch.stack([targets, predicted_classes(outputs, threshold)], dim=1).cpu().numpy()

@@ -29,6 +29,7 @@ class Ending:
     experiment: Experiment
     folder: RunFolder
     finish: Finish = field(default_factory=Finish)
+    warnings: list[str] = field(default_factory=list)
 
     @cached_property
     def file(self) -> ModelFile:

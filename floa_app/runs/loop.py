@@ -56,6 +56,8 @@ class Run:
     """Whether the nodes are real. Then nobody knows who attacks, and every round is committed."""
     names: Callable[[], Mapping[int, str]] | None = None
     """The devices' names, where they have their own."""
+    reinstated: Callable[[], Mapping[int, str]] = dict
+    """The devices that the present round judges afresh, each with a note for the log."""
     facts: Line = field(default_factory=dict)
     """What is noted in `run.json` as the run starts."""
     started: float = field(default_factory=time.monotonic)
@@ -97,7 +99,9 @@ class Run:
             self.privacy.carry_over_accounts()
             start = self._rewind()
             self.display.begin(self.settings, self.experiment, self.folder)
-            self._warn([*self.cautions, *warnings_about(self.settings, self.experiment)])
+            self.warn(
+                [*self.cautions, *warnings_about(self.settings, self.experiment, self.deployed)]
+            )
             self.folder.note(self.facts)
             if survey := self.experiment.data.survey:
                 write_json(self.folder.path / "survey.json", survey)
@@ -123,7 +127,8 @@ class Run:
         self.display.list_devices(self.devices)
         self.display.end(self.summary, self.folder)
 
-    def _warn(self, warnings: Iterable[str]) -> None:
+    def warn(self, warnings: Iterable[str]) -> None:
+        """Say those that are new, and keep them for the summary."""
         for warning in map(one_line, warnings):
             if warning not in self.warnings and len(self.warnings) < _MOST_WARNINGS:
                 self.warnings.append(warning)
@@ -161,6 +166,10 @@ class Run:
         for round_, result in rounds(engine, model, last, start.round, self.checkpoints.rounds):
             model = result.model
             audit = measures.audit_lines(round_, result, misbehaves)
+            for own in (own for own in audit if own["score"] is not None):
+                own |= (
+                    {"reinstated": note} if (note := self.reinstated().get(own["device"])) else {}
+                )
             line = measures.round_line(round_, result, audit, time.monotonic() - began)
             due = round_ >= settings.run.evaluate_from and round_ % settings.run.evaluate_every == 0
             if due or round_ == last:
@@ -169,7 +178,7 @@ class Run:
                     self.ending.consider(round_, model)
             self._record(audit, line, model)
             self._commit(round_, model, engine)
-            self._warn(result.warnings)
+            self.warn(result.warnings)
             self.display.advance(line, result, self._names)
             self._require_devices(result)
             self.model = model
@@ -228,7 +237,10 @@ class Run:
         """Save, finish and measure a model. `final` is the last one's evaluation, if known."""
         ending, last, suspects = self.ending, self.model, self._suspects()
         if self._is_saved:
-            self.model, final = ending.file.load(self.folder.saved_model()), {}
+            self.model, final = (
+                ending.file.load(self.folder.saved_model()),
+                self._of_the_model["final"],
+            )
         else:
             kept, self.model = ending.chosen(len(self.lines), last, suspects)
             if self.settings.defence.cleanse and not failure:
@@ -243,6 +255,7 @@ class Run:
                 final = ending.evaluate(self.model)
             kept["final"] = final or None
         self._of_the_model |= ending.assess(self.model, final, suspects, not failure)
+        self.warn(ending.warnings)
 
     def _suspects(self) -> set[int]:
         return {row["device"] for row in self._device_rows() if row["finding"] == "suspect"}

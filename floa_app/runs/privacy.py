@@ -110,6 +110,7 @@ class RunPrivacy:
         simulated = not self.deployed
         named = {
             "the fitted preprocessing (means, deviations, quantiles, columns and categories)": True,
+            "the survey of the sites, which a simulation makes without noise": bool(data.survey),
             "the names of the classes": bool(data.classes),
             "the names of the sites": self.deployed or bool(data.sites),
             "how many examples each device has, and whether its training fails": True,

@@ -14,7 +14,18 @@ ROOT = "root-"
 """Begins the name of a figure that auditors measured on their root data, for want of test data."""
 
 _LAST_EVALUATIONS = 10
-_OF_A_MODEL = ("final", "shared", "sites", "best-round", "threshold", "cleansed", "version")
+_OF_A_MODEL = (
+    "final",
+    "shared",
+    "adapted",
+    "alone",
+    "previous",
+    "sites",
+    "best-round",
+    "threshold",
+    "cleansed",
+    "version",
+)
 
 
 def summarise(lines: Sequence[Line], seconds: float, error: str = "") -> Line:

@@ -6,10 +6,13 @@ from pathlib import Path
 
 from floa_app.deploy import certificates
 from floa_app.deploy.live import Live
+from floa_app.deploy.notices import standing
 from floa_app.deploy.party import Party
 from floa_app.deploy.starting import START_LOCK
+from floa_app.runs.versions import Versions
 from floa_app.status.run import Facts, RunWatcher, is_held
 from floa_app.support.errors import InputError
+from floa_app.support.files import read_json
 
 FORMAT_VERSION = 1
 
@@ -39,6 +42,7 @@ class Watcher:
             party = Party(self._folder)
             facts = {"kind": party.config.role, "name": party.config.name}
             facts |= self._server(party) if party.config.role == "server" else _node(party)
+            facts["model-version"] = Versions(self._folder).current
             facts["certificate-ends"] = certificates.end_of(party).timestamp()
         problems = list(_problems(facts))
         health = {"healthy": not problems, "problems": problems}
@@ -56,10 +60,16 @@ class Watcher:
         return facts | {
             "phase": live.get("phase", "") if running else "",
             "is-stuck": running and silence > 1.25 * party.settings.run.round_timeout + _SLACK,
+            "held-back": _held_back(party.folder),
             "connected": connected,
             "absent": sorted(set(members) - set(connected)),
             "awaited": live.get("awaited", []) if running else [],
         }
+
+
+def _held_back(server: Path) -> list[Facts]:
+    faults = read_json(path, 1)["faults"] if (path := server / "survey.json").exists() else []
+    return [own for own in faults if not own["is_excused"]]
 
 
 def _node(party: Party) -> Facts:
@@ -74,6 +84,11 @@ def _node(party: Party) -> Facts:
         **{key: live.get(key) for key in ("contact", "round", "task", "seconds")},
         "error": live.get("error", ""),
         "ended": live.get("ended", "") if running else "",
+        "standing": {
+            k: v
+            for k, v in standing(party.folder).items()
+            if k in ("state", "why", "round", "time")
+        },
     }
 
 
@@ -83,6 +98,8 @@ def _problems(facts: Facts) -> Iterator[str]:
     if facts.get("error"):
         what = "the run" if facts["state"] == "failed" else "its last task"
         yield f"{what} failed: {facts['error']}"
+    if (own := facts.get("standing")) and own["state"] in ("held back", "a suspect"):
+        yield f"this site is {own['state']}"
     if facts["state"] == "running":
         if facts.get("skipped"):
             yield f"the last round was skipped: {facts['skipped']}"

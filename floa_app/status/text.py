@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator, Sequence
 
+from floa_app.deploy.notices import Notice
 from floa_app.status.run import Facts
 from floa_app.support.spreadsheets import one_line
 
@@ -41,6 +42,12 @@ def _of_a_party(facts: Facts) -> Iterator[tuple[str, str]]:
     for title in ("connected", "absent", "awaited"):
         if facts.get(title):
             yield title.capitalize(), _listed(facts[title])
+    for own in facts.get("held-back", [])[:_MOST_NAMED]:
+        yield "Held back", f"{own['site']}: {own['column']} {own['problem']}"
+    if own := facts.get("standing"):
+        yield "Standing", f"{Notice.model_validate(own)} ({_ago(own['time'])})"
+    if facts.get("model-version"):
+        yield "Model", f"version {facts['model-version']}"
     if facts.get("contact"):
         yield "Contact", _ago(facts["contact"])
     if facts.get("task"):

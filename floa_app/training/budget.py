@@ -14,6 +14,8 @@ _ORDERS = [*(tenths / 10 for tenths in range(11, 110)), *range(11, 64), 128, 256
 # Fractional orders are slow, and the search for the noise tries many. With fewer it errs safely.
 _SEARCHED_ORDERS = [order for order in _ORDERS if order < 3 or order % 0.5 == 0]
 _SPARE_DEVIATIONS = 2
+_SURVEY_ALONE, _KEPT_FOR_SURVEYS, _SPARE_DELTA = 0.15, 0.05, 0.01  # shares of ε, ε and δ
+_MOST_SURVEYS = 100  # more than any budget pays for
 
 
 class Spending(NamedTuple):
@@ -34,19 +36,34 @@ class Budget:
     """In how many a device expects to train, with some to spare."""
     seeded: bool = True
     """Whether a simulation takes its noise from `seed`, which only a benchmark can afford."""
+    surveyed: bool = False
+    """Whether a part of it is kept for a survey, and for a second one."""
 
     def for_a_round(self, rate: float, steps: int) -> Spending:
         """With as little noise as lets the budget last."""
         # Few different rates save most of the accountant's time, and blur a device's size.
         rate = min(1, 2 ** (round(2 * math.log2(rate)) / 2))
-        multiplier = _multiplier(self.epsilon, self.delta, rate, steps * self.rounds)
-        return Spending(rate, multiplier, steps)
+        epsilon = self.epsilon * (1 - _KEPT_FOR_SURVEYS * self.surveyed)
+        return Spending(rate, _multiplier(epsilon, self._delta, rate, steps * self.rounds), steps)
+
+    def for_a_survey(self) -> Spending:
+        """One Gaussian mechanism on all rows. Beside the training it adds about 2% of ε."""
+        return Spending(1, _multiplier(_SURVEY_ALONE * self.epsilon, self._delta, 1, 1), 1)
+
+    @property
+    def spare_delta(self) -> float:
+        """The chance that a survey may have of telling a category that one row alone has."""
+        return self.delta * _SPARE_DELTA / _MOST_SURVEYS
+
+    @property
+    def _delta(self) -> float:
+        return self.delta * (1 - _SPARE_DELTA * self.surveyed)
 
     def epsilon_of(self, spent: Iterable[Spending]) -> float:
         divergences = sum(_divergences(rate, noise) * steps for rate, noise, steps in spent)
         with warnings.catch_warnings(action="ignore"):  # that more orders might give less
             found = _accountants().analysis.rdp.get_privacy_spent(
-                orders=_ORDERS, rdp=divergences, delta=self.delta
+                orders=_ORDERS, rdp=divergences, delta=self._delta
             )
         return max(0.0, float(found[0]))
 

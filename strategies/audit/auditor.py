@@ -14,6 +14,7 @@ from strategies.protocol.global_model import GlobalModel
 from strategies.protocol.packets import Packet, RefusedError
 from strategies.protocol.spool import Spool
 from strategies.rules import Context, Rule
+from strategies.rules.memory import without_devices
 from strategies.seeding import generator
 
 
@@ -56,7 +57,8 @@ class Auditor:
             raise RefusedError(
                 f"the server expects the rule {request.rule}; the auditor runs {own}"
             )
-        self.rule.load_state_dict(self.memory.load(f"{self.name}-rule", packet.header["committed"]))
+        state = self.memory.load(f"{self.name}-rule", packet.header["committed"])
+        self.rule.load_state_dict(without_devices(state, packet.header.get("reinstated", ())))
         model, draws = request.model.to(self.device), generator(self.seed, "rule", request.round)
         root = self.make_root(model, request.round, kept, self.seed, self.name)
         return request, root, Context((), request.round, model.weights, model.layout, draws, root)

@@ -20,13 +20,21 @@ _AT_ONCE = 10
 
 NO_REPLY = Failure("no reply before the deadline")
 _UNFINISHED = Failure("its reply had not fully arrived by the deadline")
+LATE = (NO_REPLY, _UNFINISHED)
 _NOT_SENT = Failure("the SuperLink did not take the request: the node is not registered")
 
 
 def exchange(
-    grid: Grid, requests: Mapping[Key, Message], timeout: float, most_bytes: float = math.inf
+    grid: Grid,
+    requests: Mapping[Key, Message],
+    timeout: float | Mapping[Key, float],
+    most_bytes: float = math.inf,
 ) -> Iterator[tuple[Key, RecordDict | Failure]]:
-    """Each request's key once, as its reply arrives. `most_bytes` limits a real node's reply."""
+    """Each request's key once, as its reply arrives. `most_bytes` limits a real node's reply.
+
+    With a `timeout` for each key, any reply counts for as long as some other is awaited.
+    """
+    limits = timeout if isinstance(timeout, Mapping) else dict.fromkeys(requests, timeout)
     taken = {id_ for batch in _batches(grid, requests) for id_ in grid.push_messages(batch)}
     started = time.monotonic()
     waiting: dict[str, Key] = {}
@@ -37,9 +45,12 @@ def exchange(
             yield key, _NOT_SENT
     inbox = Downloads(grid, most_bytes) if has_superlink(grid) else _WholeMessages(grid)
     with closing(inbox):
-        while waiting and (waited := time.monotonic() - started) < timeout:
+        while waiting:
+            waited = time.monotonic() - started
+            if (left := max(map(limits.__getitem__, waiting.values())) - waited) <= 0:
+                break
             if not inbox.busy:  # Flower's own fixed pause can double the time of a small round
-                time.sleep(min(max(waited / 20, 0.003), 1.0, timeout - waited))
+                time.sleep(min(max(waited / 20, 0.003), 1.0, left))
             for id_, reply in inbox.poll(list(waiting)):
                 if id_ in waiting:
                     key = waiting.pop(id_)
@@ -56,7 +67,10 @@ def _batches(grid: Grid, requests: Mapping[Key, Message]) -> Iterator[list[Messa
 
 
 def exchange_packets(
-    grid: Grid, requests: Mapping[Key, Message], timeout: float, most_bytes: float = math.inf
+    grid: Grid,
+    requests: Mapping[Key, Message],
+    timeout: float | Mapping[Key, float],
+    most_bytes: float = math.inf,
 ) -> Iterator[tuple[Key, Reply]]:
     """As `exchange`, with each reply read as a packet."""
     for key, arrived in exchange(grid, requests, timeout, most_bytes):

@@ -1,6 +1,6 @@
 """Rules that remember something from round to round, usually about each device."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from torch import Tensor
 
@@ -26,3 +26,9 @@ class Remembering(Rule):
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         vars(self)["_memory"] = dict(state)
+
+
+def without_devices(state: Mapping[str, Tensor], devices: Collection[int]) -> dict[str, Tensor]:
+    """A rule's state, less what it has about these devices: all whose name ends in `/ID`."""
+    endings = tuple(f"/{device}" for device in devices)
+    return {name: own for name, own in state.items() if not name.endswith(endings)}

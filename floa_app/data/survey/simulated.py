@@ -1,7 +1,7 @@
 """The survey of a simulation's sites, which leaves out those that it holds back."""
 
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 
 import numpy as np
@@ -17,8 +17,8 @@ from floa_app.settings.lists import joined
 from floa_app.support.errors import InputError
 
 
-def survey_of(sources: Sources) -> Survey:
-    """Each site answers as a real one would. One whose file cannot be read fails later."""
+def survey_of(sources: Sources, is_strict: bool = False) -> Survey:
+    """Each site answers as a real one would. An unreadable one fails only if it `is_strict`."""
     settings, answers = sources.settings, {}
     spec = settings.data
     ignored = joined(filter(None, [*names_in(spec.ignore_columns), *names_in(spec.site_column)]))
@@ -27,7 +27,7 @@ def survey_of(sources: Sources) -> Survey:
             own for own in names_in(ignored, tables[0].frame.columns) if own in tables[0].frame
         ]
         own = settings.changed(site_column="", ignore_columns=joined(present))
-        with suppress(InputError):
+        with nullcontext() if is_strict else suppress(InputError):
             answer = describe_table(Sources(tables, None, sources.labels, own))
             answers[site] = answer.model_copy(
                 update={"confirmed": [*_confirmed(spec.confirmed, site)]}
@@ -40,7 +40,7 @@ def without_held_back(sources: Sources, survey: Survey) -> tuple[Sources, list[s
     if not (held := survey.held_back):
         return sources, []
     warnings = [
-        f"{site} is held back: {why}. Mend its data, or set {_to_confirm(survey, site)}."
+        f"{site} is held back: {why}. Mend its data, or set {to_confirm(survey, site)}."
         for site, why in held.items()
     ]
     if len(held) == len(survey.answers):
@@ -59,7 +59,8 @@ def without_held_back(sources: Sources, survey: Survey) -> tuple[Sources, list[s
     return replace(sources, tables=[table.with_frame(frame)]), warnings
 
 
-def _to_confirm(survey: Survey, site: str) -> str:
+def to_confirm(survey: Survey, site: str) -> str:
+    """The setting by which that site would train as it is."""
     faults = (own for own in survey.faults if own.site == site and not own.is_excused)
     return f"confirmed={joined(f'{site}:{own.column}' for own in faults)!r}"
 
