@@ -70,6 +70,8 @@ class Link:
             "", "", "", {}, NOOP_FEDERATION_ID, None, NOOP_FLWR_AID, TaskType.SERVER_APP
         )
         (run,) = self.state.get_run_info(run_ids=[self.run_id])
+        # A real ServerApp renews its claim every half minute.
+        patch.setattr("flwr.supercore.corestate.sql_corestate.HEARTBEAT_DEFAULT_INTERVAL", 3600)
         self.state.claim_task(run.primary_task_id)
         self.state.activate_task(run.primary_task_id)
         identity = {"run": self.run_id, "task": run.primary_task_id, "node": SUPERLINK_NODE_ID}

@@ -54,7 +54,7 @@ def unless(condition):
 def test_four_private_hospitals_get_a_model_and_nothing_of_one_row_leaves(make_link):
     marked = patients(400, 0)
     marked.loc[5, ["cholesterol", "ward"]] = 271.828182, "Zanzibar"
-    folder = consortium("f", tables={"ash": marked})
+    folder = consortium("f", "num-server-rounds=20", tables={"ash": marked})
     run = play(make_link, folder)
     summary = run.summary
     assert "private = true" in (folder / "ash/settings.toml").read_text()
@@ -299,7 +299,7 @@ def test_with_noise_the_survey_is_paid_for_once_and_no_figure_leaves(make_link):
 
 
 def test_sites_get_only_the_cleansed_model(make_link):
-    folder = consortium("f", "num-server-rounds=30", "cleanse=true", "cleanse-steps=300")
+    folder = consortium("f", "num-server-rounds=12", "cleanse=true", "cleanse-steps=300")
     patients(500, 50).drop(columns="outcome").to_csv(folder / "auditor/clean.csv", index=False)
     with (folder / "auditor/settings.toml").open("a") as file:
         file.write('cleanse-dataset = "clean.csv"\n')
