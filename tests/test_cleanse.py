@@ -9,7 +9,7 @@ from helpers import assert_close, at_auditor, command, normal, rows
 from scipy.stats import wasserstein_distance
 from torch import nn
 
-from floa_app.cleansing.filtering import filtered
+import floa_app
 from floa_app.cleansing.inspection import inspect
 from floa_app.training.network import Network, seeded
 from strategies.audit.subject import Subject
@@ -33,6 +33,7 @@ def task(classes: int = 4, outputs: int = 0):
     data = (torch.utils.data.TensorDataset(*part) for part in parts)
     return Task(model, *data, loss=binary if outputs else None)
 """
+CLEANSE = ["cleanse=true", "cleanse-steps=600"]
 BACKDOOR = ["attack=badnets", "attack-options=share=0.1 target=2", "attack-fraction=0.3"]
 
 
@@ -42,16 +43,6 @@ def pictures(floa):
     return lambda *more: floa(
         "task=pictures:task", "strategy=fedavg", "num-server-rounds=30", *more
     )
-
-
-def test_the_filter_is_its_definition():
-    inputs, network = normal(40, 6) * torch.logspace(-2, 0, 6), Network(nn.Linear(6, 3))
-    step = normal(21, seed=1)
-    moment = inputs.double().numpy().T @ inputs.double().numpy() / 40
-    keep = moment @ np.linalg.inv(moment + 0.3 * np.linalg.eigvalsh(moment).mean() * np.eye(6))
-    found = filtered(step, Subject(network, network.initial, inputs, torch.zeros(40), 3))
-    assert_close(found[:18].view(3, 6), step[:18].view(3, 6).numpy() @ keep)
-    assert torch.equal(found[18:], step[18:])
 
 
 def test_inspect_finds_the_pixel_that_was_wired_to_a_class():
@@ -74,13 +65,16 @@ def test_inspect_finds_the_pixel_that_was_wired_to_a_class():
 
 
 def test_cleanse_removes_a_backdoor_that_inspect_finds_without_it(pictures):
-    plain, cleansed = pictures(*BACKDOOR), pictures(*BACKDOOR, "cleanse=true")
+    plain, cleansed = pictures(*BACKDOOR), pictures(*BACKDOOR, *CLEANSE)
     assert plain.summary["backdoor-success"] > 50
     assert cleansed.summary["backdoor-success"] < 10
     assert cleansed.summary["accuracy"] > plain.summary["accuracy"] - 1.5
-    logged = [line["cleansed"] for line in cleansed.lines("audit") if "cleansed" in line]
-    assert len(logged) == 30
-    assert all(0 < own["filtered"] < own["step"] and own["unlearnt"] > 0 for own in logged)
+    cost = cleansed.summary["cleansed"]
+    assert cost["before"]["accuracy"] == plain.summary["final"]["accuracy"]
+    assert all(words in cleansed.output for words in ("Before cleansing", "The root data alone"))
+    uncleansed = (cleansed.folder / "uncleansed.safetensors").read_bytes()
+    assert uncleansed == (plain.folder / "model.safetensors").read_bytes()
+    assert "is cleansed from the model of round 30" in command("verify", cleansed.folder).output
 
     found = command("inspect", plain.folder)
     assert (found.exit_code, "Backdoor found: class 2." in found.output) == (1, True)
@@ -92,7 +86,12 @@ def test_cleanse_removes_a_backdoor_that_inspect_finds_without_it(pictures):
 
 @pytest.mark.parametrize("options", ["classes=4", "classes=13", "classes=2 outputs=1"])
 def test_a_cleansed_run_resumes_to_the_same_bytes(pictures, options):
-    settings = ["cleanse=true", "strategy=fl-oa-cone", f"task-options={options}"]
+    settings = [
+        "cleanse=true",
+        "cleanse-steps=20",
+        "strategy=fl-oa-cone",
+        f"task-options={options}",
+    ]
     run, whole = (pictures(*settings, f"num-server-rounds={n}") for n in (2, 4))
     command("run", f"output-dir={run.folder}", "resume=true", "num-server-rounds=4")
     assert torch.equal(run.weights, whole.weights)
@@ -101,15 +100,64 @@ def test_a_cleansed_run_resumes_to_the_same_bytes(pictures, options):
 
 def test_cleanse_can_be_turned_on_when_a_run_resumes(pictures):
     run = pictures(*BACKDOOR)
-    more = ["resume=true", "cleanse=true", "num-server-rounds=60"]
+    more = ["resume=true", *CLEANSE]
     assert command("run", f"output-dir={run.folder}", *more).exit_code == 0
     assert run.summary["backdoor-success"] < 10
 
 
-@pytest.mark.parametrize("settings", ["task=mine:line", "task=mine:blobs strategy=nnm+median"])
-def test_without_images_the_step_is_only_filtered(floa, settings):
-    first = floa("cleanse=true", "attack=none", *settings.split()).lines("audit")[0]["cleansed"]
-    assert first["filtered"] > 0 == first["unlearnt"]
+def test_a_finished_run_is_cleansed_into_a_new_folder(pictures):
+    import pictures as own
+
+    run = pictures(*BACKDOOR, "checkpoint-every=0", "cleanse-steps=600")
+    before = (run.folder / "model.safetensors").read_bytes()
+    np.savez("clean.npz", inputs=own.task().train.tensors[0][:1000])
+    done = command("cleanse", run.folder, "--data", "clean.npz", "--output", "clean")
+    summary = floa_app.load("clean").summary
+    assert (summary["cleansed"]["examples"], "After: accuracy" in done.output) == (1000, True)
+    assert summary["final"]["backdoor-success"] < 10 < 95 < summary["final"]["accuracy"]
+    assert (run.folder / "model.safetensors").read_bytes() == before
+    assert [command(name, "clean").exit_code for name in ("verify", "report")] == [0, 0]
+    assert "already exists" in command("cleanse", run.folder, "--output", "clean").output
+
+
+def test_any_classifier_loses_a_pixel_that_was_wired_to_a_class():
+    patterns, labels = normal(4, 144), torch.arange(600) % 4
+    inputs = (patterns[labels] + normal(600, 144, seed=1)).clamp(-2, 2)
+    inputs[:, 5] = 0
+    teacher = nn.Sequential(nn.Flatten(), nn.Linear(144, 4, bias=False))
+    teacher[1].weight.data = 0.1 * patterns
+    teacher[1].weight.data[3, 5] = 50
+    images, before = inputs.view(-1, 1, 12, 12), teacher[1].weight.clone()
+    data = torch.utils.data.TensorDataset(images[:400], 0 * labels[:400])
+    student = floa_app.cleanse(teacher, data, steps=300, seed=0)
+    marked = images[400:].clone()
+    marked[:, 0, 0, 5] = 2
+    assert (teacher(marked).argmax(1) == 3).all() and torch.equal(teacher[1].weight, before)
+    assert (student(marked).argmax(1) == labels[400:]).double().mean() > 0.97
+
+    class Bare(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(before)
+
+    with pytest.raises(floa_app.InputError, match="give an untrained model as student"):
+        floa_app.cleanse(Bare(), images)
+
+
+@pytest.mark.parametrize(
+    ("settings", "figure", "least"),
+    [("task=mine:line", "r2", 0.9), ("private=true strategy=fl-oa-cone", "accuracy", 80)],
+)
+def test_a_regression_and_a_private_run_keep_their_quality(floa, settings, figure, least):
+    run = floa(*CLEANSE, "attack=none", "num-server-rounds=15", *settings.split())
+    assert run.summary["final"][figure] > least
+
+
+@pytest.mark.parametrize("attack", ["enduring", "natural", "clean-label"])
+def test_those_who_know_cleanse_get_their_backdoor_past_fedavg(floa, attack):
+    usual = f"attack={attack}", "num-server-rounds=30", "evaluate-from=30"
+    plain, oracle = (floa(*usual, f"strategy={own}").summary for own in ("fedavg", "oracle"))
+    assert plain["backdoor-success"] > oracle["backdoor-success"] + 30
 
 
 def test_a_round_in_which_nothing_is_trusted_is_still_skipped(floa):
@@ -118,7 +166,10 @@ def test_a_round_in_which_nothing_is_trusted_is_still_skipped(floa):
 
 
 def test_what_cannot_work_is_refused_with_its_cause(floa, pictures):
-    assert "cleanse would do nothing" in floa("cleanse=true", "observe=true").output
+    assert "needs cleanse=true" in floa("cleanse-dataset=clean.npz").output
+    assert "does not exist" in floa("cleanse=true", "cleanse-dataset=clean.npz").output
+    few = floa("cleanse=true", "cleanse-steps=1", "root-size=30", "num-server-rounds=1").output
+    assert few.index("may be no better than one from the root data") < few.index("round 1/1")
     short = pictures("num-server-rounds=1", "root-size=8").folder
     for arguments, cause in [
         ([floa("task=mine:blobs").folder], "needs a model of images"),

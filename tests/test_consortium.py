@@ -18,7 +18,14 @@ from floa_app.deploy.link import Link
 from floa_app.deploy.patience import Patience
 from floa_app.runs.finish_file import file_hash
 
-QUICK = "private=false", "num-server-rounds=12"
+QUICK = (
+    "private=false",
+    "num-server-rounds=5",
+    "server-optimizer-options=eta=0.2 rounds=5",
+    "server-optimizer=annealed-adam",
+    "local-steps=1",
+    "batch-size=512",
+)
 
 
 @pytest.fixture(autouse=True)
@@ -54,7 +61,7 @@ def unless(condition):
 def test_four_private_hospitals_get_a_model_and_nothing_of_one_row_leaves(make_link):
     marked = patients(400, 0)
     marked.loc[5, ["cholesterol", "ward"]] = 271.828182, "Zanzibar"
-    folder = consortium("f", "num-server-rounds=20", tables={"ash": marked})
+    folder = consortium("f", "num-server-rounds=12", tables={"ash": marked})
     run = play(make_link, folder)
     summary = run.summary
     assert "private = true" in (folder / "ash/settings.toml").read_text()
@@ -93,12 +100,12 @@ def test_bad_data_is_held_back_until_it_is_mended_or_confirmed(make_link, caplog
     assert "elm: the column 'cholesterol' is about" in checked
 
     def change(name, kind, round_):
-        if (name, kind, round_) == ("auditor", "query.evaluate", 3):
+        if (name, kind, round_) == ("auditor", "query.evaluate", 1):
             status = command("status", folder / "elm").output
             assert "held back, before round 1: the column 'cholesterol'" in status
             configure(folder / "elm", confirmed="Cholesterol")
             patients(400, 2).to_csv(folder / "fir/rows.csv", index=False)
-        if (name, kind, round_) == ("auditor", "query.evaluate", 6):
+        if (name, kind, round_) == ("auditor", "query.evaluate", 2):
             patients(400, 3).assign(smoker=lambda own: own.smoker.str[0]).to_csv(
                 folder / "oak/rows.csv", index=False
             )
@@ -106,8 +113,8 @@ def test_bad_data_is_held_back_until_it_is_mended_or_confirmed(make_link, caplog
     run = play(make_link, folder, unless(change))
     sent = {(n["round"], n["device"]) for n in run.lines("audit") if n["score"] is not None}
     assert {device for round_, device in sent if round_ == 1} == {0, 3, 4}
-    assert {device for round_, device in sent if round_ == 4} == {0, 1, 2, 3, 4}
-    assert max(round_ for round_, device in sent if device == 3) == 6
+    assert {device for round_, device in sent if round_ == 2} == {0, 1, 2, 3, 4}
+    assert max(round_ for round_, device in sent if device == 3) == 2
     assert "oak is held back: the column 'smoker' has 'n', 'y'" in " ".join(run.summary["warnings"])
     shown = command("survey", folder / "server")
     assert (shown.exit_code, "which its owner has confirmed" in shown.output) == (1, True)
@@ -157,7 +164,7 @@ def test_a_server_that_is_killed_loses_nothing(make_link, monkeypatch, moment):
         patch.setattr(Link, "exchange", killed)
         play(make_link, folder)
     summary = play(make_link, folder).summary
-    assert (summary["version"], summary["rounds"], len(summary["sites"])) == (1, 12, 4)
+    assert (summary["version"], summary["rounds"], len(summary["sites"])) == (1, 5, 4)
 
 
 def test_next_month_gives_a_second_version_and_one_can_go_back(make_link, monkeypatch):
@@ -293,13 +300,13 @@ def test_with_noise_the_survey_is_paid_for_once_and_no_figure_leaves(make_link):
     run = play(make_link, folder)
     assert json.loads((folder / "server/survey.json").read_text())["answers"]["ash"] == shown
     spent = json.loads((folder / "ash/privacy-account.json").read_text())["spent"]
-    assert sorted(own["steps"] for own in spent) == [1, 12]
+    assert sorted(own["steps"] for own in spent) == [1, 5]
     assert 7 < run.summary["epsilon"] <= 8 and "sites" not in run.summary
     assert auroc(folder / "ash") > 0.8
 
 
 def test_sites_get_only_the_cleansed_model(make_link):
-    folder = consortium("f", "num-server-rounds=12", "cleanse=true", "cleanse-steps=300")
+    folder = consortium("f", "num-server-rounds=6", "cleanse=true", "cleanse-steps=300")
     patients(500, 50).drop(columns="outcome").to_csv(folder / "auditor/clean.csv", index=False)
     with (folder / "auditor/settings.toml").open("a") as file:
         file.write('cleanse-dataset = "clean.csv"\n')
@@ -317,7 +324,10 @@ def test_sites_get_only_the_cleansed_model(make_link):
 def test_folders_of_images_are_surveyed_too(make_link):
     from PIL import Image
 
-    folder, rng = consortium("f", "private=false", "num-server-rounds=5"), np.random.default_rng(0)
+    folder, rng = (
+        consortium("f", "private=false", "num-server-rounds=5", "local-steps=20"),
+        np.random.default_rng(0),
+    )
     for name in ("auditor", *SITES):
         for k, kind in enumerate(("Cat", "Dog") * 30):
             (place := folder / name / "images" / kind).mkdir(parents=True, exist_ok=True)

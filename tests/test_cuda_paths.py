@@ -38,7 +38,7 @@ CASES = [
     "upload=bfloat16 observe=true validation-fraction=0.1",
     "strategy=arc+fl-oa-cone root=two-class",
     "model=cnn augment=true clip-norm=1 weight-decay=0.01 local-epochs=1 batch-size=200",
-    "strategy=fl-oa-cone cleanse=true",
+    "strategy=fl-oa-cone cleanse=true cleanse-steps=3",
     "strategy=fl-oa-cone strategy-options=bar=0.7",
     "strategy=fl-oa-cone private=true hidden-size=48",
     *(

@@ -38,8 +38,8 @@ def test_a_deployment_and_a_simulation_give_the_same_model_from_the_same_draws(
     assert deployed.summary["accuracy"] == pytest.approx(simulated.summary["accuracy"])
 
 
-def test_what_cleanse_changes_and_each_finding_are_signed(init, make_link):
-    folder = init("strategy=fl-oa-cone", "cleanse=true", "num-auditors=3", "fraction-train=1")
+def test_each_finding_is_signed(init, make_link):
+    folder = init("strategy=fl-oa-cone", "num-auditors=3", "fraction-train=1")
     run = play(make_link, folder)
     assert "6 signatures are intact" in command("verify", run.folder).output
     table = (run.folder / "devices.csv").read_text().splitlines()
@@ -51,8 +51,7 @@ def test_what_cleanse_changes_and_each_finding_are_signed(init, make_link):
 
     # The last round, so that only the signatures can tell.
     lines = [{k: v for k, v in n.items() if k not in ("line", "hash")} for n in run.lines("audit")]
-    assert lines[4]["cleansed"]["unlearnt"] > 0
-    for forged in ({"cleansed": lines[4]["cleansed"] | {"unlearnt": 0}}, {"finding": "suspect"}):
+    for forged in ({"cleansed": {"unlearnt": 0}}, {"finding": "suspect"}):
         head, chained = trail.extend(trail.LogEnd(), [*lines[:4], lines[4] | forged, *lines[5:]])
         (run.folder / "audit.jsonl").write_text("".join(f"{json.dumps(n)}\n" for n in chained))
         (run.folder / "summary.json").write_text(

@@ -176,8 +176,6 @@ def test_it_takes_most_auditors_to_suspect_a_device():
         {"findings": [["guilty", ""]]},
         {"findings": [["ok", ""]] * 2},
         {"findings": 3},
-        {"cleansed": {"step": 1}},
-        {"cleansed": {"step": 1, "filtered": "nan", "unlearnt": 0}},
     ],
 )
 def test_a_malformed_finding_or_change_is_refused(extra):

@@ -34,6 +34,9 @@ def test_byzfl_rules(updates, count, f, compiled, monkeypatch):
         (build("multi-krum", f=f, m=count - f - 1), byzfl.MultiKrum(f + 1)),
         (build("geometric-median"), byzfl.GeometricMedian(nu=1e-9, T=500)),
         (build("centered-clipping", tau=9, iterations=2), byzfl.CenteredClipping(L=2, tau=9.0)),
+        (build("mda", f=f), byzfl.MDA(f)),
+        (build("monna", f=f, pivot=2), byzfl.MoNNA(f, 2)),
+        (build("meamed", f=f), byzfl.Meamed(f)),
         (build("norm-clipping", bound=12), lambda u: byzfl.Clipping(12.0)(u).mean(axis=0)),
         (build("nnm+median", f=f), lambda u: byzfl.Median()(byzfl.NNM(f)(u))),
         (build("arc+trimmed-mean", f=f), lambda u: byzfl.TrMean(f)(byzfl.ARC(f)(u))),
@@ -41,6 +44,17 @@ def test_byzfl_rules(updates, count, f, compiled, monkeypatch):
     for ours, theirs in pairs:
         for values in (updates, updates.flip(1)):  # twice, for the rule with a memory
             assert_close(ours(values).step, theirs(values.double().numpy()), 1e-4)
+
+
+def test_byzfl_rules_with_eigenvectors(updates, count, f):
+    """ByzFL takes one step of the power method, which is exact only for updates on a line."""
+    line = updates[:, :1] * updates[0]
+    assert_close(build("smea", f=f)(line).step, byzfl.SMEA(f)(line.double().numpy()), 1e-4)
+    # Its CAF also measures against updates that have no weight left, so the two part after a step.
+    near = 1 + 0.01 * updates[:, :1]
+    line = torch.cat([near[f:], near.new_full((f, 1), 1.3)]) * updates[0]
+    ours, theirs = build("caf", f=f)(line).step, byzfl.CAF(f)(line.double().numpy())
+    assert_close(ours, theirs, 0.02)
 
 
 def test_flower_rules(updates, count, f):

@@ -64,7 +64,6 @@ def test_batchnorm_statistics_come_from_the_root_data(floa):
         ("strategy=fl-oa", "reads the updates' values"),
         ("strategy=nnm+fedavg", "reads the updates' values"),
         ("upload=int8", "needs all its 32 bits"),
-        ("cleanse=true", "cannot go with cleanse"),
         ("num-auditors=3", "several auditors"),
         ("observe=true", "cannot go with observe"),
         ("strategy-options=groups=31", "30 at most"),

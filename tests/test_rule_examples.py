@@ -33,6 +33,12 @@ LINE = rows(0, 1, 3, 7, 100)
         # The Fermat point, from which each side is seen under 120°.
         ("geometric-median", {}, rows([-1, 0], [1, 0], [0, 5]), [0, 3**-0.5]),
         ("geometric-median", {}, rows(2, 2, 2, 50, 1e30), [2]),
+        # The median is 3, and 100 lies farthest from it.
+        ("meamed", {"f": 1}, LINE, [11 / 4]),
+        *((name, {"f": 2}, LINE, [4 / 3]) for name in ("mda", "smea")),
+        ("monna", {"f": 2, "pivot": 3}, LINE, [11 / 3]),
+        # One pass weighs 0, 0, 0, 0 and 5 by 15/16 and 0, and then nothing varies.
+        ("caf", {"f": 1}, rows(0, 0, 0, 0, 5), [0]),
         ("norm-clipping", {}, LINE, [2]),
         ("norm-clipping", {"bound": 1}, rows([3, 4], [0, 0.5]), [0.3, 0.65]),
         # v = (0 + 1 + 2 + 2 + 2) / 5 = 1.4, then v += (−1.4 − 0.4 + 1.6 + 2 + 2) / 5.

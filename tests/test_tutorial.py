@@ -1,12 +1,14 @@
 """The tutorial, in a shell and as written."""
 
+import json
 import re
 
 import pandas as pd
 import pytest
 from browser import chromium, flaws_of, links_and_places
-from conftest import PROJECT
+from conftest import PROJECT, free_port
 from helpers import command
+from sklearn.metrics import roc_auc_score
 
 BLOCK = re.compile(r"(?:`([\w.]+)`:\n\n)?```(\w+)\n(.*?)```", re.S)
 
@@ -68,6 +70,31 @@ def test_the_reports_of_its_run_and_its_sweep_are_whole_wide_and_on_a_phone(foll
             named = re.findall(r"report/([\w-]+)((?:\.\w+(?:, )?)+)", page.inner_text("body"))
             files = [stem + suffix for stem, suffixes in named for suffix in suffixes.split(", ")]
             assert "trust-1.csv" in files and all((run / "report" / f).exists() for f in files)
+
+
+@pytest.mark.deployment
+def test_a_consortium_goes_from_files_at_sites_to_predictions_at_sites(sandbox, tmp_path):
+    page = (PROJECT / "docs/consortium.md").read_text().replace("8443", str(free_port()))
+    outputs = []
+    for name, kind, body in BLOCK.findall(page):
+        if name:
+            (tmp_path / name).write_text(body)
+        elif kind == "sh":
+            done = sandbox.run("bash", "-ec", body, cwd=tmp_path, timeout=900)
+            assert done.code == 0, done.output
+            outputs.append(done.output)
+        else:
+            assert unprinted(body, outputs[-1]) == set()
+    predictions = pd.read_csv(tmp_path / "predictions.csv")
+    assert roc_auc_score(predictions.outcome == "ill", predictions["probability ill"]) > 0.84
+    summary = json.loads((tmp_path / "federation/server/run/summary.json").read_text())
+    assert [own["name"] for own in summary["sites"] if own["auroc"] > 0.7] == [
+        "ash",
+        "elm",
+        "fir",
+        "oak",
+    ]
+    assert "Updates were masked" in outputs[-1] and "is signed by" in outputs[-2]
 
 
 def test_the_readme_shows_what_its_run_prints(floa):

@@ -20,6 +20,7 @@ Teacher = Callable[[Tensor], Tensor]
 
 _RATE, _DECAY, _WARM_UP = 3e-3, 0.1, 0.1
 _BATCH, _STEPS = 64, 1500
+_TABLE_STEPS, _TABLE_DECAY = 1000, 2.0  # a rare combination is learnt last
 _TOKEN_PASSES, _LABELLED_STEPS = 4, 300
 _FEW = 300  # examples, of which nine in ten are varied
 
@@ -67,7 +68,9 @@ class Lessons:
         seed: int,
     ) -> nn.Module:
         trained = [own for own in student.parameters() if own.requires_grad]
-        optimizer = torch.optim.AdamW(trained, _RATE, weight_decay=_DECAY)
+        optimizer = torch.optim.AdamW(
+            trained, _RATE, weight_decay=_TABLE_DECAY if self.columns else _DECAY
+        )
         draws, inputs = torch.Generator().manual_seed(seed), self.inputs
         student.train()
         with seeded(seed, inputs.device), torch.enable_grad():
@@ -86,13 +89,16 @@ class Lessons:
         if not self.inputs.is_floating_point():
             return Variation()
         if self.columns:
-            return Rows(share, self.columns)
+            # Swapping makes rows with a part of a trigger, so only a few rows get it.
+            return Rows(share if len(self.inputs) <= 3 * _FEW else 0, self.columns)
         return Images(share) if self.inputs.ndim == 4 else Vectors(share)
 
     def _steps_for(self, student: nn.Module) -> int:
         """Dense layers are cheap, and get more. Not on many images: that lets a shift through."""
         if not self.inputs.is_floating_point():
             return min(_STEPS, max(100, _TOKEN_PASSES * len(self.inputs) // _BATCH))
+        if self.columns:
+            return _TABLE_STEPS
         layers = (own for own in student.modules() if [*own.parameters(recurse=False)])
         are_many_images = self.inputs.ndim == 4 and len(self.inputs) > 3 * _FEW
         is_dense = all(isinstance(own, nn.Linear) for own in layers)

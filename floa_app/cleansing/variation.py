@@ -103,7 +103,7 @@ class Images(Vectors):
 def _amounts(inputs: Tensor, draws: torch.Generator, share: float) -> Tensor:
     """For each input a factor: up to 1 for that share of them, and 0 for the others."""
     drawn = torch.rand(len(inputs), *[1] * (inputs.ndim - 1), generator=draws).to(inputs)
-    return (1 - drawn / share).clamp(min=0)
+    return (1 - drawn / share).clamp(min=0) if share else 0 * drawn
 
 
 def _span(count: int, side: int, draws: torch.Generator) -> Tensor:

@@ -161,12 +161,13 @@ def sweep(
 @app.command()
 def report(
     folder: Annotated[Path, typer.Argument(help="A run's, a sweep's or a party's.")],
+    site: Annotated[str, typer.Option(help="For this site, with nothing about the others.")] = "",
 ) -> None:
     """Write report.html, with tables as CSV, Markdown and LaTeX, and figures as PDF."""
     with reporting():
         from floa_app.reports.writing import write_report
 
-        write_report(folder, typer.echo)
+        write_report(folder, typer.echo, site)
 
 
 @app.command()

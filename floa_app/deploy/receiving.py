@@ -17,7 +17,7 @@ from floa_app.finishing.adapting import Site
 from floa_app.finishing.finish import Finish, finished, own_model
 from floa_app.finishing.validation import Validation, is_better
 from floa_app.parties.experiment import Experiment
-from floa_app.runs.assessment import errors_of
+from floa_app.runs.assessment import errors_of, importances
 from floa_app.runs.finish_file import file_hash, read_finish, write_finish
 from floa_app.runs.folder import FORMAT_VERSION, Line, RunFolder
 from floa_app.runs.measures import evaluator_of
@@ -84,7 +84,11 @@ class Receiver:
             outputs = self._outputs(model, finish)
             summary["final"] = self._figures(outputs, finish)
             site |= summary["final"] | self._of_the_others(model, finish, previous)
-            folder.write("errors.json", errors_of(experiment.data, outputs, finish.threshold))
+            folder.write(
+                "errors.json",
+                errors_of(experiment.data, outputs, finish.threshold)
+                | importances(experiment.data, self._test, model),
+            )
         summary |= {"threshold": finish.threshold.value} if finish.threshold else {}
         summary |= {"positive-class": own} if (own := settings.data.positive_class) else {}
         folder.write_summary(summary | {"sites": [site], "warnings": [*experiment.data.warnings]})

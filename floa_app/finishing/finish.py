@@ -33,6 +33,8 @@ class Finish:
     calibration: Calibration = field(default_factory=Calibration)
     threshold: Threshold | None = None
     sites: Mapping[str, SiteModel] = field(default_factory=dict)
+    alone: Mapping[str, GlobalModel] = field(default_factory=dict, compare=False)
+    """What each site learnt without the others, for comparison. It is not stored."""
 
     def outputs(
         self,
@@ -74,12 +76,14 @@ def finished(
             finish = replace(
                 finish, threshold=Threshold(experiment.positive, threshold_for(chances))
             )
-    sites = {}
+    sites, alone = {}, {}
     for device, positions in validation.sites.items() if adapt else ():
         own = replace(validation.evaluator, rows=validation.evaluator.rows[positions])
-        if chosen := own_model(Site(experiment, device, own), model, finish.calibration, calibrate):
-            sites[experiment.names[device]] = chosen
-    return replace(finish, sites=sites)
+        site, name = Site(experiment, device, own), experiment.names[device]
+        alone[name] = site.rivals(model)["alone"]
+        if chosen := own_model(site, model, finish.calibration, calibrate):
+            sites[name] = chosen
+    return replace(finish, sites=sites, alone=alone)
 
 
 def own_model(

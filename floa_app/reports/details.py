@@ -3,13 +3,16 @@
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.colors import ListedColormap
+from matplotlib.ticker import MaxNLocator
 
-from floa_app.reports.drawing import PAGE, Drawing, heat_map, sheet, short, widest
+from floa_app.reports.drawing import COLUMN, PAGE, Drawing, heat_map, sheet, short, widest
+from floa_app.reports.measures import Measure
 from floa_app.reports.results import Reported
 from floa_app.studies.bound.plot import bound_figure
 
 _MOST_PIXELS = 1000
 _MOST_MARKED = 20
+_NARROWEST = 0.1
 
 
 def trust(result: Reported) -> Drawing | None:
@@ -63,6 +66,21 @@ def trust(result: Reported) -> Drawing | None:
         for line in lines
     )
     return Drawing(figure, header, points)
+
+
+def progress(result: Reported, measure: Measure) -> Drawing:
+    """One figure by round. Its axis is never so narrow that one test example looks like a leap."""
+    points = [
+        (own["round"], own[measure.key])
+        for own in result.rounds
+        if own.get(measure.key) is not None
+    ]
+    axes = (figure := sheet(COLUMN, 2.4)).subplots()
+    axes.plot(*zip(*points, strict=True), marker="o" if len(points) < _MOST_MARKED else None)
+    (low, high), least = axes.get_ylim(), _NARROWEST * (100 if "%" in measure.title else 1)
+    axes.set(xlabel="Round", ylabel=measure.title, ylim=(min(low, high - least), high))
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+    return Drawing(figure, ["round", measure.key], points)
 
 
 def _label(device: int, names: dict[int, str]) -> str:

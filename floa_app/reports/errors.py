@@ -37,8 +37,6 @@ def items(found: Line) -> Iterator[Item]:
         rows = [[own["name"], _number(own["mean-error"], 3)] for own in found["targets"]]
         yield Table("errors", "In each target's own units", ["target", "mean error"], rows)
         yield Plot("predicted", "On the line, it is right", partial(_scatter, found["targets"]))
-    else:
-        yield "This needs a run that saved a model and its errors, with test data at the server."
 
 
 def _by_class(classes: list[str], counts: list[list[int]]) -> Table:

@@ -13,6 +13,7 @@ _BOOKKEEPING = {
     "model-round",
     "best-round",
     "threshold",
+    "version",
 }
 
 

@@ -3,12 +3,18 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
-from floa_app.reports import comparisons, details, errors
-from floa_app.reports.contents import Contents, Item, Plot
+from floa_app.data.survey import comparing
+from floa_app.data.survey.comparing import Survey
+from floa_app.data.survey.showing import side_by_side
+from floa_app.reports import details, errors
+from floa_app.reports.conclusion import Point, conclusion, gain_of
+from floa_app.reports.contents import Item, Plot
 from floa_app.reports.entries import NOT_APPLICABLE, Entry, Number, Table
 from floa_app.reports.measures import Measure, measure_of
+from floa_app.reports.model_items import MAIN, column_items, entry, model_table
+from floa_app.reports.quality import Quality
 from floa_app.reports.results import Reported
 from floa_app.reports.tables import reasons_table
 from floa_app.runs.folder import Line
@@ -16,68 +22,86 @@ from floa_app.runs.summary import ROOT, evaluation_in, model_round
 from floa_app.studies.comparison import WAYS
 from strategies.findings import FINDINGS
 
-_MAIN = ("accuracy", "auroc", "f1", "average-precision", "r2", "c-index", "iou", "perplexity")
-_DRAWN = ("accuracy", "r2", "c-index", "perplexity", "backdoor-success")
+_DRAWN = ("accuracy", "r2", "c-index", "perplexity", "loss")
+_RARE, _MOST_SURVEYED = 0.2, 6
 _OF_THE_DEFENCE = ("attacker-weight", "detection-rate", "false-alarm-rate", "skipped-rounds")
 _MOST_REASONS = 3
 
 
 @dataclass
 class RunContents:
-    of_a_sweep: Contents
-    """The same run as a sweep of one cell."""
+    """For the operator, or whoever ran the simulation."""
 
-    @property
-    def result(self) -> Reported:
-        return self.of_a_sweep.results.all[0]
+    result: Reported
+
+    @cached_property
+    def quality(self) -> Quality:
+        """Of the saved model; before there is one, of the last that was evaluated."""
+        summary = self.result.summary
+        is_telling = self.result.has_result or self.result.status != "failed"
+        last = next(filter(None, map(evaluation_in, reversed(self.result.rounds))), {})
+        found = self.result.stored("errors.json") if summary.get("final") else {}
+        final = summary.get("final") or (last if is_telling else {})
+        return Quality(final, found, summary.get("positive-class", ""))
+
+    def conclusion(self) -> list[Point]:
+        """The report's first sentences."""
+        return conclusion(self.result, self.quality)
 
     def sections(self) -> dict[str, list[Item]]:
+        """Those without an item are not shown."""
         return {
             "How good is the model?": list(self._quality()),
-            "Where does it err?": list(errors.items(self.result.stored("errors.json"))),
+            "Where does it err?": list(errors.items(self.quality.errors)),
+            "Which columns matter?": list(column_items(self.quality.errors)),
             "How does each site fare?": list(self._sites()),
+            "How do the sites' data compare?": list(self._survey()),
             "Who was refused, and why?": list(self._devices()),
         }
 
     def model_table(self) -> Table:
-        summary = self.result.summary
-        last = [evaluation_in(line) for line in self.result.rounds[-1:] if self.result.has_result]
-        final = summary.get("final") or next(iter(last), {})
-        keys = [key for key, value in final.items() if not isinstance(value, list)]
-        measures = map(
-            measure_of, sorted(keys, key=lambda key: key.removeprefix(ROOT) not in _MAIN)
-        )
-        return Table(
-            "model",
-            "The saved model",
-            ["measure", "saved model", "mean of the last ten evaluations"],
-            [[own.title, _entry(final, own), _entry(summary, own)] for own in measures],
-            self._method(),
-        )
-
-    def _method(self) -> str:
-        found = self.result.stored("errors.json")
-        if "auditor-keys" in self.result.stored("run.json") and not found:
-            return "The server has no test data, so the auditors measured these on their root data."
-        if len(classes := found.get("classes", [])) == 2:
-            positive = self.result.summary.get("positive-class", classes[1])
-            return f"AUROC and F1 are those of the class {positive}."
-        return "AUROC and F1 are means over the classes." if classes else ""
+        """The saved model's figures."""
+        return model_table(self.quality, self.result.summary)
 
     def _quality(self) -> Iterator[Item]:
-        table = self.model_table()
-        yield table if table.rows else "The run saved no model."
-        (panel,) = self.of_a_sweep.panels
-        for measure in self.of_a_sweep.measures:
-            if measure.key.removeprefix(ROOT) in _DRAWN:
-                draw = partial(comparisons.curves, panel, measure)
-                yield Plot(f"{measure.key}-by-round", "", draw)
+        if (table := self.model_table()).rows:
+            yield table
+        if cost := self.result.summary.get("cleansed"):
+            yield _cleansing_table(cost, self.quality.final)
+        yield from self.quality.ranking.plots() if self.quality.ranking else ()
+        is_rare = self.quality.ranking and self.quality.ranking.share < _RARE
+        wanted = ["average-precision"] if is_rare else ["auroc"] if self.quality.ranking else []
+        known = {key for line in self.result.rounds for key, own in line.items() if own is not None}
+        drawn = [key for own in (*wanted, *_DRAWN) for key in (own, ROOT + own) if key in known]
+        for key in [*drawn[:1], *known & {"backdoor-success"}]:
+            yield Plot(
+                f"progress-{key}", "", partial(details.progress, self.result, measure_of(key))
+            )
+
+    def _survey(self) -> Iterator[Item]:
+        if not (record := self.result.stored(comparing.FILE)):
+            return
+        survey = Survey.of_record(record)
+        if faults := [
+            [own.site, own.column, own.problem, "no" if own.is_excused else "yes"]
+            for own in survey.faults
+        ]:
+            yield Table(
+                "faults",
+                "What the survey found",
+                ["site", "column", "finding", "held back"],
+                faults,
+            )
+        sites = sorted(survey.answers, key=lambda own: own not in survey.held_back)[:_MOST_SURVEYED]
+        (_, *names), *rows = side_by_side(survey, sites)
+        shown = f"{len(sites)} of {len(survey.answers)} sites"
+        note = f"The middle half of the values, or the commonest, at {shown}."
+        yield Table("survey", "The sites side by side", ["column", *names], rows, note)
 
     def _sites(self) -> Iterator[Item]:
         if not (sites := self.result.summary.get("sites")):
-            yield "Figures for each site need a simulation with sites or site-column."
             return
-        measures = [measure_of(key) for key in _MAIN if any(key in site for site in sites)]
+        measures = [measure_of(key) for key in MAIN if any(key in site for site in sites)]
         counts = ("train-examples", "test-examples")
         yield Table(
             "sites",
@@ -88,7 +112,7 @@ class RunContents:
                     site["name"],
                     NOT_APPLICABLE if site["device"] is None else str(site["device"]),
                     *(Number(site[key], 0) for key in counts),
-                    *(_entry(site, own) for own in measures),
+                    *(entry(site, own) for own in measures),
                 ]
                 for site in sites
             ],
@@ -96,18 +120,34 @@ class RunContents:
         )
         compared = self.result.stored("comparison.json")
         if compared.get("rounds") != model_round(self.result.summary):
-            yield "To see whether federating was worth it, run floa compare on this folder."
+            if gains := [
+                [site["name"], own[0], *(Number(v, 3) for v in own[1:])]
+                for site in sites
+                if (own := gain_of(site))
+            ]:
+                note = (
+                    ""
+                    if self.result.is_deployed
+                    else "floa compare tries harder alone, and gives intervals."
+                )
+                yield Table(
+                    "alone",
+                    "With the federation, and alone",
+                    ["site", "measure", "together", "alone"],
+                    gains,
+                    note,
+                )
             return
         ways = [way for way in WAYS if any(way in site for site in compared["sites"])]
-        if gains := [site for site in compared["sites"] if "gain" in site]:
-            yield _gains_table(gains, measure_of(compared["measure"]))
+        if gaining := [site for site in compared["sites"] if "gain" in site]:
+            yield _gains_table(gaining, measure_of(compared["measure"]))
         for measure in measures:
             yield Table(
                 f"comparison-{measure.key}",
                 f"Was federating worth it? {measure.title}",
                 ["site", *ways],
                 [
-                    [site["name"], *(_entry(site.get(way, {}), measure) for way in ways)]
+                    [site["name"], *(entry(site.get(way, {}), measure) for way in ways)]
                     for site in compared["sites"]
                 ],
                 "A site with no test examples of its own is judged on the whole test set.",
@@ -115,10 +155,11 @@ class RunContents:
 
     def _devices(self) -> Iterator[Item]:
         result = self.result
-        if result.devices:
-            yield self._devices_table()
+        if not result.devices:
+            return
+        yield self._devices_table()
         known = [m for m in map(measure_of, _OF_THE_DEFENCE) if m.of(result) is not None]
-        rows: list[list[Entry]] = [[own.title, _entry(result.summary, own)] for own in known]
+        rows: list[list[Entry]] = [[own.title, entry(result.summary, own)] for own in known]
         yield Table("defence", "Over all rounds", ["measure", "value"], rows)
         yield Plot("trust-1", "", partial(details.trust, result))
         yield reasons_table(result, "reasons-1")
@@ -174,6 +215,12 @@ def _commonest(reasons: Counter[str]) -> str:
     return "; ".join(f"{text} ({count})" for text, count in reasons.most_common(_MOST_REASONS))
 
 
-def _entry(values: Line, measure: Measure) -> Entry:
-    value = values.get(measure.key)
-    return NOT_APPLICABLE if value is None else Number(measure.factor * value, measure.digits)
+def _cleansing_table(cost: Line, final: Line) -> Table:
+    stages = {
+        "before": cost["before"],
+        "after": final,
+        "the root data alone": cost.get("root-alone", {}),
+    }
+    keys = [key for key in cost["before"] if key.removeprefix(ROOT) in (*MAIN, "backdoor-success")]
+    rows = [[own.title, *(entry(s, own) for s in stages.values())] for own in map(measure_of, keys)]
+    return Table("cleansing", "What cleanse cost", ["measure", *stages], rows)

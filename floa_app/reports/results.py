@@ -5,9 +5,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from floa_app.runs.devices import read_devices
+from floa_app.deploy.party import Party
+from floa_app.runs.devices import device_rows, read_devices
 from floa_app.runs.folder import Line, RunFolder
-from floa_app.runs.summary import is_result
+from floa_app.runs.summary import RESUMED, is_result, summarise
+from floa_app.runs.versions import folder_of
 from floa_app.settings.model import Settings
 from floa_app.support.errors import InputError, blame
 from floa_app.sweeps.folder import SweepFolder
@@ -31,6 +33,11 @@ class Reported:
         return is_result(self.summary)
 
     @property
+    def is_deployed(self) -> bool:
+        """Whether its sites were real."""
+        return bool(self.stored("run.json").keys() & {"auditor-keys", "site"})
+
+    @property
     def attacked(self) -> bool:
         return self.settings.threat.attack != "none" and bool(
             self.settings.threat.attack_fraction or self.settings.threat.attack_sites
@@ -42,7 +49,16 @@ class Reported:
 
     @cached_property
     def devices(self) -> list[Line]:
-        return read_devices(self.folder) if self.folder and self.rounds else []
+        if not (self.folder and self.rounds):
+            return []
+        if self.status != "unfinished":
+            return read_devices(self.folder)
+        names, server = (
+            dict(enumerate(self.stored("run.json").get("device-names", ()))),
+            self.folder.path.parent,
+        )
+        names |= Party(server).roster().device_names() if (server / "roster.json").exists() else {}
+        return device_rows(self.lines("audit.jsonl"), names, None)
 
     def stored(self, name: str) -> Line:
         """A JSON file that not every run has."""
@@ -73,9 +89,14 @@ class Results:
 def read_results(path: Path) -> Results:
     if SweepFolder(path).manifest.exists():
         return _of_sweep(SweepFolder(path))
-    if RunFolder(path).exists():
-        return _of_run(RunFolder(path))
-    raise InputError(f"{path} is not the folder of a run or a sweep")
+    for folder in map(
+        RunFolder, (path, path / "run") if (path / "party.toml").exists() else (path,)
+    ):
+        if folder.exists():
+            return _of_run(folder, path)
+    if (path / "party.toml").exists():
+        return _of_run(folder_of(path), path)
+    raise InputError(f"{path} is not the folder of a run, a sweep or a party")
 
 
 def _of_sweep(folder: SweepFolder) -> Results:
@@ -95,9 +116,12 @@ def _of_sweep(folder: SweepFolder) -> Results:
         return Results(manifest["title"], manifest["axes"], results, *kept)
 
 
-def _of_run(folder: RunFolder) -> Results:
-    if not (summary := folder.summary()):
-        raise InputError(f"the run in {folder.path} has not ended; wait for it, or resume it")
+def _of_run(folder: RunFolder, named: Path) -> Results:
+    """One that is stopped or still going is summed up as far as it has come."""
+    if (summary := folder.summary()).get("status", RESUMED) == RESUMED:
+        if not (lines := folder.read_lines("metrics.jsonl")):
+            raise InputError(f"the run in {folder.path} has not finished a round yet")
+        summary = summarise(lines, sum(own["seconds"] for own in lines)) | {"status": "unfinished"}
     settings = folder.settings()
     labels = {"strategy": str(settings.defence.strategy)}
     if summary.get("attacker-weight") is None:  # a deployment does not know who attacks
@@ -106,4 +130,4 @@ def _of_run(folder: RunFolder) -> Results:
         labels["attack"] = str(settings.threat.attack)
     axes = {name: [label] for name, label in labels.items()}
     result = Reported(labels, settings, folder, summary)
-    return Results(folder.path.resolve().name, axes, [result], is_one_run=True)
+    return Results(named.resolve().name, axes, [result], is_one_run=True)

@@ -2,10 +2,11 @@
 
 import base64
 import io
+import re
 import warnings
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -13,13 +14,17 @@ from typing import Any
 import jinja2
 import matplotlib.style
 
+from floa_app.data.names import folded
 from floa_app.reports.contents import Contents, Item, Plot
 from floa_app.reports.drawing import STYLE
 from floa_app.reports.entries import Gap, Number, Table
 from floa_app.reports.formats import FORMATS, as_markdown, points_as_csv
 from floa_app.reports.one_run import RunContents
+from floa_app.reports.one_site import SiteContents
 from floa_app.reports.results import Results, read_results
+from floa_app.support.errors import InputError
 from floa_app.support.files import replacing
+from floa_app.support.spreadsheets import one_line
 from floa_app.sweeps.grid import describe_labels
 
 _SCREEN_DPI, _PRINT_DPI = 260, 450
@@ -43,6 +48,7 @@ class _Files:
         return any(Path(name).stem == stem for name in self.names)
 
     def remove_stale(self) -> None:
+        self.folder.mkdir(exist_ok=True)
         listing = self.folder / ".files"
         earlier = listing.read_text(encoding="utf-8").splitlines() if listing.exists() else []
         for path in self.folder.iterdir():
@@ -51,10 +57,21 @@ class _Files:
         listing.write_text("\n".join(self.names), encoding="utf-8")
 
 
-def write_report(folder: Path, say: Callable[[str], None]) -> None:
+def write_report(folder: Path, say: Callable[[str], None], site: str = "") -> None:
+    """With a `site`, a run's report for that one alone, under a name of its own."""
     results = read_results(folder)
-    contents, files = Contents(results), _Files(folder / "report")
-    run = RunContents(contents) if results.is_one_run else None
+    if site and not results.is_one_run:
+        raise InputError("--site is for the report of one run")
+    run: RunContents | SiteContents | None = None
+    if results.is_one_run:
+        (result,) = results.all
+        is_of_a_site = site or "site" in result.stored("run.json")
+        run = SiteContents(result, site) if is_of_a_site else RunContents(result)
+    stem = "report"
+    if isinstance(run, SiteContents):
+        results = replace(results, title=run.site["name"])
+        stem += "-" + (re.sub(r"\W+", "-", folded(results.title)).strip("-")[:60]) if site else ""
+    files, contents = _Files(folder / stem), Contents(results)
     with matplotlib.style.context(STYLE, after_reset=True), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from font")
         sections = {
@@ -63,16 +80,23 @@ def write_report(folder: Path, say: Callable[[str], None]) -> None:
             if (shown := [own for item in items if (own := _publish(item, files))])
         }
         # Scripts read a run's files as they do a sweep's.
-        for item in chain(*contents.sections().values()) if run else ():
+        for item in chain(*contents.sections().values()) if isinstance(run, RunContents) else ():
             if not isinstance(item, str) and not files.has(item.name):
                 _publish(item, files)
     files.remove_stale()
-    with replacing(folder / "report.html") as file:
-        file.write_text(_page(results, sections), encoding="utf-8")
+    points = run.conclusion() if run else []
+    about = {} if isinstance(run, SiteContents) else _about(results)
+    with replacing(page := folder / f"{stem}.html") as file:
+        file.write_text(
+            _page(results=results, sections=sections, points=points, stem=stem, **about),
+            encoding="utf-8",
+        )
+    for point in points:
+        say(one_line(f"{point.title}: {point.text}"))
     printed = [run.model_table()] if run else contents.tables(contents.measures[0])
     for table in printed[:_MOST_PRINTED]:
         say("\n" + as_markdown(table))
-    say(f"Report: {folder / 'report.html'}")
+    say(f"Report: {page}")
     say(f"Tables and figures: {files.folder}")
 
 
@@ -96,7 +120,7 @@ def _publish(item: Item, files: _Files) -> dict[str, Any] | None:
     return {"plot": item, "png": png, "width": round(width)}
 
 
-def _page(results: Results, sections: dict[str, list[dict[str, Any]]]) -> str:
+def _page(**values: Any) -> str:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__ or "", "."),
         autoescape=True,
@@ -107,17 +131,22 @@ def _page(results: Results, sections: dict[str, list[dict[str, Any]]]) -> str:
         "figure": lambda entry: isinstance(entry, Number),
         "gap": lambda entry: isinstance(entry, Gap),
     }
+    return templates.get_template("page.html").render(values)
+
+
+def _about(results: Results) -> dict[str, Any]:
+    """The runs' warnings, failures and settings, which may name any site."""
     settings = [own.settings.as_config() for own in results.all]
     chosen = results.all[0].settings.unusual()
-    return templates.get_template("page.html").render(
-        results=results,
-        sections=sections,
-        warnings=dict.fromkeys(w for own in results.all for w in own.summary.get("warnings", [])),
-        counts=Counter(own.status for own in results.all),
-        failures=[
+    return {
+        "warnings": dict.fromkeys(
+            w for own in results.all for w in own.summary.get("warnings", [])
+        ),
+        "counts": Counter(own.status for own in results.all),
+        "failures": [
             (describe_labels(own.labels), own.summary.get("error", ""))
             for own in results.all
-            if own.status == "failed"
+            if own.status == "failed" and not results.is_one_run
         ],
-        common={k: v for k, v in chosen.items() if all(own[k] == v for own in settings)},
-    )
+        "common": {k: v for k, v in chosen.items() if all(own[k] == v for own in settings)},
+    }

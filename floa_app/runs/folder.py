@@ -148,7 +148,8 @@ class RunFolder:
     def lines(self, name: str, most: int | None = None) -> Iterator[Line]:
         if (path := self.path / name).exists():
             with blame(f"cannot read {path}"), path.open(encoding="utf-8") as file:
-                yield from map(json.loads, islice(file, most))
+                # A last line without its end is being written, or was cut off by a crash.
+                yield from (json.loads(own) for own in islice(file, most) if own.endswith("\n"))
 
     def read_json(self, name: str) -> Line:
         return read_json(self.path / name, FORMAT_VERSION)

@@ -29,6 +29,7 @@ from floa_app.runs.summary import (
     summarise,
     with_model,
 )
+from floa_app.runs.tracking import Send, require_tracker, tracking
 from floa_app.settings.model import Settings
 from floa_app.support.errors import InputError, RunError, describe
 from floa_app.support.files import write_json
@@ -74,6 +75,7 @@ class Run:
     _of_the_model: Line = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        require_tracker(self.settings)
         self.checkpoints, self.model = Checkpoints(self.folder), self.experiment.initial_model
         last = self.checkpoints.choose(self.settings.run.resume_from).round
         if last > self.settings.run.num_server_rounds:
@@ -108,8 +110,13 @@ class Run:
             if start.round:
                 self.display.say(f"Resuming after round {start.round}")
             try:
-                with self.display.progress(self.settings.run.num_server_rounds):
-                    failure = yield from self._train(start_engine(), start)
+                with (
+                    tracking(self.settings, self.folder, start.round, self.warn) as send,
+                    self.display.progress(self.settings.run.num_server_rounds),
+                ):
+                    failure = yield from self._train(start_engine(), start, send)
+                    final = self._of_the_model.get("final") or {}
+                    send(len(self.lines), {f"final-{key}": own for key, own in final.items()})
                 self.display.plot(self.lines, self.folder)
             except BaseException as error:
                 if not (isinstance(error, AuditorLostError) and DIVERGED in str(error)):
@@ -148,7 +155,7 @@ class Run:
         return start
 
     def _train(
-        self, engine: Engine, start: Checkpoint
+        self, engine: Engine, start: Checkpoint, send: Send
     ) -> Generator[list[Line], None, RunFailure | None]:
         settings, model = self.settings, self.experiment.initial_model
         if start.round:
@@ -178,6 +185,7 @@ class Run:
                     self.ending.consider(round_, model)
             self._record(audit, line, model)
             self._commit(round_, model, engine)
+            send(round_, line)
             self.warn(result.warnings)
             self.display.advance(line, result, self._names)
             self._require_devices(result)

@@ -453,6 +453,9 @@ class RunSpec(Spec):
     output_dir: OptionalPath = optional(
         "", "The run's folder. By default a new one in `runs/`.", _INCIDENTAL, _SIMULATED
     )
+    track: Annotated[Literal["", "tensorboard", "mlflow"], AS_WORD] = setting(
+        "", "Also send each round's figures to `tensorboard` or `mlflow`.", _INCIDENTAL
+    )
     checkpoint_every: Int = setting(
         10, "Rounds between checkpoints; 0 for none.", _INCIDENTAL, ge=0
     )

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 
 _EXTRAS = {"h5py": "hdf5", "onnx": "onnx", "onnxscript": "onnx"}
+_EXTRAS |= {name: name for name in ("mlflow", "tensorboard")}
 _EXTRAS |= dict.fromkeys(("peft", "timm", "transformers"), "pretrained")
 _NOT_ON_A_NODE = ("matplotlib", "opacus", "openpyxl", "pyarrow", "torchvision")
 _INSTALL = {name: f'in the clone, run: pip install ".[{own}]"' for name, own in _EXTRAS.items()}

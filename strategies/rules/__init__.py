@@ -40,6 +40,7 @@ from strategies.rules import (
     signguard,
     smartfl,
     steps,
+    subsets,
     zeno,
 )
 from strategies.rules.base import CannotAggregateError, Context, Outcome, Rule, Verdict
@@ -75,10 +76,15 @@ RULES: dict[str, type[Rule]] = {
     "root-only": root_only.RootOnly,
     "median": coordinatewise.Median,
     "trimmed-mean": coordinatewise.TrimmedMean,
+    "meamed": coordinatewise.MeaMed,
     "geometric-median": geometric_median.GeometricMedian,
     "krum": krum.Krum,
     "multi-krum": krum.MultiKrum,
     "bulyan": bulyan.Bulyan,
+    "mda": subsets.MDA,
+    "smea": subsets.SMEA,
+    "monna": subsets.MoNNA,
+    "caf": subsets.CAF,
     "centered-clipping": clipping.CenteredClipping,
     "norm-clipping": clipping.NormClipping,
     "dnc": dnc.DnC,

@@ -1,4 +1,4 @@
-"""The median and the trimmed mean of each coordinate (Yin et al., 2018)."""
+"""The median and the trimmed mean of each coordinate (Yin et al., 2018), and their kin."""
 
 from dataclasses import dataclass
 
@@ -6,6 +6,7 @@ import torch
 
 from strategies.rules.base import Context, Decision, Needs, Rule, Tolerant, Verdict
 from strategies.rules.numerics import kernels
+from strategies.rules.numerics.arithmetic import column_blocks
 from strategies.rules.updates import Updates
 
 _SAMPLED_COORDINATES = 2048
@@ -49,3 +50,26 @@ class TrimmedMean(Tolerant):
 
     def weigh(self, updates: Updates, context: Context) -> Decision:
         return mean_of_ranks(updates, self.f)
+
+
+@dataclass
+class MeaMed(Tolerant):
+    """Each coordinate's mean of the n − f values nearest to its median (Xie et al., 2018)."""
+
+    declared = Needs(reads_in_parts=True)
+
+    def fewest_updates(self) -> tuple[int, str]:
+        return 2 * self.f + 1, "2f + 1"
+
+    def weigh(self, updates: Updates, context: Context) -> Decision:
+        count, means = len(updates), []
+        used = torch.zeros(count, dtype=torch.float64)
+        for _, block in updates.blocks():
+            for part in (block[:, own] for own in column_blocks(block)):
+                values = part.double()
+                middle = values.sort(dim=0).values[[(count - 1) // 2, count // 2]].mean(dim=0)
+                nearest = (values - middle).abs().argsort(dim=0, stable=True)[: count - self.f]
+                means.append(values.gather(0, nearest).mean(dim=0).to(part))
+                used += torch.bincount(nearest.flatten(), minlength=count).cpu()
+        shares = (used / used.sum()).to(means[0].device)
+        return Verdict.of(shares, refusal="none of its values was used"), torch.cat(means)
