@@ -49,7 +49,9 @@ class Lessons:
             with torch.no_grad():
                 batch = variation.varied(self.inputs[rows], draws)
                 answers = teacher(batch) if known is None else known[rows]
-            return self._loss(student(variation.soiled(batch, draws)), answers)
+            # A number, unlike a class, changes with every change of its input.
+            seen = variation.soiled(batch, draws) if self.has_classes else batch
+            return self._loss(student(seen), answers)
 
         return self._trained(student, loss, self.steps or self._steps_for(student), seed)
 
@@ -69,7 +71,7 @@ class Lessons:
     ) -> nn.Module:
         trained = [own for own in student.parameters() if own.requires_grad]
         optimizer = torch.optim.AdamW(
-            trained, _RATE, weight_decay=_TABLE_DECAY if self.columns else _DECAY
+            trained, _RATE, weight_decay=_TABLE_DECAY if self.columns and self.has_classes else _DECAY
         )
         draws, inputs = torch.Generator().manual_seed(seed), self.inputs
         student.train()
@@ -97,7 +99,7 @@ class Lessons:
         """Dense layers are cheap, and get more. Not on many images: that lets a shift through."""
         if not self.inputs.is_floating_point():
             return min(_STEPS, max(100, _TOKEN_PASSES * len(self.inputs) // _BATCH))
-        if self.columns:
+        if self.columns and self.has_classes:
             return _TABLE_STEPS
         layers = (own for own in student.modules() if [*own.parameters(recurse=False)])
         are_many_images = self.inputs.ndim == 4 and len(self.inputs) > 3 * _FEW
