@@ -53,6 +53,9 @@ nav:
       - Train on sites' data: sites.md
       - What is chosen for you: recipe.md
       - Use the model: predicting.md
+      - Survey the sites: survey.md
+      - Models at the sites: models.md
+      - Read and track a run: reports.md
       - Fine-tune a pretrained model: pretrained.md
       - Find and remove backdoors: backdoors.md
       - Keep updates private: privacy.md
@@ -70,8 +73,10 @@ nav:
       - The papers in the code: papers.md
       - Threat model: threat-model.md
       - Results: results.md
+      - Results in full: tables.md
       - Performance: performance.md
   - Reference:
+      - Glossary: glossary.md
       - Commands: commands.md
       - Settings: settings.md
       - Classes and functions: reference.md

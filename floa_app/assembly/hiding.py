@@ -36,7 +36,7 @@ class Hiding:
     def rounds(self, most: int) -> int:
         """As many as the smallest site allows. One that allows too few to learn is left out."""
         allowed = [own for own in self._allowed_rounds() if own >= _USED * _FEWEST_ROUNDS]
-        return min(most, max(_FEWEST_ROUNDS, min(allowed, default=0)))
+        return min(most, min(allowed, default=_FEWEST_ROUNDS))
 
     def hidden_size(self, rounds: int) -> int:
         """The fewest hidden units with which the model hides so many rounds."""

@@ -71,7 +71,9 @@ class Lessons:
     ) -> nn.Module:
         trained = [own for own in student.parameters() if own.requires_grad]
         optimizer = torch.optim.AdamW(
-            trained, _RATE, weight_decay=_TABLE_DECAY if self.columns and self.has_classes else _DECAY
+            trained,
+            _RATE,
+            weight_decay=_TABLE_DECAY if self.columns and self.has_classes else _DECAY,
         )
         draws, inputs = torch.Generator().manual_seed(seed), self.inputs
         student.train()

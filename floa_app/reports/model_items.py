@@ -25,8 +25,12 @@ def entry(values: Line, measure: Measure) -> Entry:
 def model_table(quality: Quality, means: Line | None = None) -> Table:
     """Each figure, with its interval and a trivial model's. `means` are the last rounds'."""
     keys = [key for key, value in quality.final.items() if not isinstance(value, list)]
+    keys = [key for key in keys if not key.startswith("validation-")]
     rows: list[list[Entry]] = []
-    for own in map(measure_of, sorted(keys, key=lambda key: key.removeprefix(ROOT) not in MAIN)):
+    for own in map(
+        measure_of,
+        sorted(keys, key=lambda key: (key.startswith(ROOT), key.removeprefix(ROOT) not in MAIN)),
+    ):
         ends = [str(Number(end, own.digits)) for end in quality.intervals.get(own.key, ())]
         last = [entry(means, own)] if means else []
         rows.append(

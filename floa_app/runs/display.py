@@ -32,7 +32,9 @@ class Display:
 
     def say(self, text: str) -> None: ...
 
-    def begin(self, settings: Settings, experiment: Experiment, folder: RunFolder) -> None: ...
+    def begin(
+        self, settings: Settings, experiment: Experiment, folder: RunFolder, devices: int
+    ) -> None: ...
 
     @contextmanager
     def progress(self, rounds: int) -> Iterator[None]:
@@ -56,10 +58,12 @@ class LogDisplay(Display):
     def say(self, text: str) -> None:
         self._write(text)
 
-    def begin(self, settings: Settings, experiment: Experiment, folder: RunFolder) -> None:
+    def begin(
+        self, settings: Settings, experiment: Experiment, folder: RunFolder, devices: int
+    ) -> None:
         threats = "".join(f", {t.name} from {len(t.members)}" for t in experiment.threats.all)
         self.say(
-            f"{settings.defence.strategy} with {len(experiment.split.devices)} devices{threats}; "
+            f"{settings.defence.strategy} with {devices} devices{threats}; "
             f"{experiment.initial_model.layout.size:,} parameters on {experiment.device.type}"
         )
         config, given = settings.as_config(), settings.given

@@ -100,7 +100,7 @@ class Run:
         with self.folder.opened(self.settings, self.experiment.data.description(), private):
             self.privacy.carry_over_accounts()
             start = self._rewind()
-            self.display.begin(self.settings, self.experiment, self.folder)
+            self.display.begin(self.settings, self.experiment, self.folder, len(self._names()))
             self.warn(
                 [*self.cautions, *warnings_about(self.settings, self.experiment, self.deployed)]
             )
