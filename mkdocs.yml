@@ -46,6 +46,7 @@ plugins:
 nav:
   - Overview: index.md
   - Tutorial: tutorial.md
+  - Tutorial for a consortium: consortium.md
   - Choose a strategy: choosing.md
   - Guides:
       - Work from Python: python.md

@@ -26,10 +26,14 @@ _RARE, _FEW_SITES = 0.05, 5
 
 
 def run_on(train: Path, **more: Any) -> Any:
-    """With only the four settings that name the data, and any `more`."""
+    """With only the four settings that name the data, and any `more`.
+
+    Two hospitals of `heart` write 0 for a missing cholesterol, which is confirmed and not mended.
+    """
     test = train.with_name(train.name.replace("_tr", "_te"))
     names = {"dataset": train, "test_dataset": test, "label": "label", "site_column": "site"}
-    return floa_app.run(**names | more, progress=False)
+    confirmed = {"confirmed": "chol"} if train.name.startswith("heart") else {}
+    return floa_app.run(**names | confirmed | more, progress=False)
 
 
 def quality(result: Any, test: pd.DataFrame) -> float:
