@@ -147,7 +147,8 @@ class _Tail:
     @classmethod
     def of(cls, direction: Tensor, share: float, context: Context) -> "_Tail":
         inputs = context.examples()[0]
-        edge = (places := inputs.flatten(1) @ direction).quantile(1 - share)
+        places = inputs.flatten(1) @ direction
+        edge = places.quantile(places.new_tensor(1 - share))
         return cls(direction, edge, inputs[places >= edge])
 
     def has(self, inputs: Tensor) -> Tensor:

@@ -32,7 +32,7 @@ Case = Callable[[torch.device], Tensor]
 
 TOLERANCE = 1e-2  # a ReLU or a mask can fall the other way on a rounding difference
 
-ON_ANY_DATA = [name for name in ATTACKS if name != "rare-word"]
+ON_ANY_DATA = [name for name in ATTACKS if name not in ("rare-word", "rare-values")]
 
 _SMALL = (
     "num-devices=8 fraction-train=1 partition=dirichlet concentration=1 root-size=40 local-steps=2 "

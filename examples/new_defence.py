@@ -21,7 +21,7 @@ def agreeing(updates: Tensor, root: RootData, least: float = 0.1) -> Verdict:
 def main(**settings: Any) -> None:
     usual: dict[str, Any] = {
         "strategy": [agreeing, "median", "fltrust", "fl-oa-cone"],
-        "attack": [name for name in ATTACKS if name != "rare-word"],  # which needs texts
+        "attack": [name for name in ATTACKS if "rare" not in name],  # for texts and tables
         "attack_fraction": 0.4,
         "num_server_rounds": 20,
     }

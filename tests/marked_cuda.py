@@ -138,6 +138,8 @@ def marked_cuda(memory=2**33):
     }
     with ExitStack() as stack:
         stack.enter_context(patch.multiple(torch.cuda, **answers))
+        # An optimiser asks the driver whether a CUDA graph is being recorded.
+        stack.enter_context(patch.object(torch.accelerator, "is_available", lambda: False))
         stack.enter_context(patch.object(torch, "Generator", _Generator))
         stack.enter_context(torch.backends.cudnn.flags(enabled=True, benchmark=True))
         stack.enter_context(_Transfers())

@@ -435,7 +435,7 @@ def test_the_releases_run_folders_open():
         assert list(result.devices["rounds"]) == list(audit.groupby("device").size())
         if (file := folder / "model.safetensors").exists():
             assert torch.equal(flat(result), _flat_file(file))
-    with pytest.raises(InputError, match="not the folder of a run or a sweep"):
+    with pytest.raises(InputError, match="not the folder of a run, a sweep"):
         floa_app.load(".")
 
 

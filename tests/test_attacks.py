@@ -217,7 +217,7 @@ def test_one_nan_ruins_a_rule_that_has_no_admission():
     )
 
 
-@pytest.mark.parametrize("name", [name for name in ATTACKS if name != "rare-word"])
+@pytest.mark.parametrize("name", [name for name in ATTACKS if "rare" not in name])
 def test_every_attack_runs(floa, name):
     run = floa(f"attack={name}", "unreliable-probability=0.6", "partition=dirichlet", "upload=int8")
     attackers = [line for line in run.lines("audit") if line["attacker"]]

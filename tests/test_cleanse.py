@@ -146,7 +146,10 @@ def test_any_classifier_loses_a_pixel_that_was_wired_to_a_class():
 
 @pytest.mark.parametrize(
     ("settings", "figure", "least"),
-    [("task=mine:line", "r2", 0.9), ("private=true strategy=fl-oa-cone", "accuracy", 80)],
+    [
+        ("task=mine:line cleanse-steps=0", "r2", 0.9),
+        ("private=true strategy=fl-oa-cone", "accuracy", 80),
+    ],
 )
 def test_a_regression_and_a_private_run_keep_their_quality(floa, settings, figure, least):
     run = floa(*CLEANSE, "attack=none", "num-server-rounds=15", *settings.split())

@@ -234,11 +234,12 @@ def test_only_the_first_and_the_seventeenth_round_wait_for_a_silent_site(make_li
 
 
 def test_a_liar_spoils_neither_the_proposal_nor_the_figures(make_link, monkeypatch):
-    honest = consortium("honest", *QUICK)
+    chosen = "private=false", "num-server-rounds=12"  # the recipe must be the proposal's
+    honest = consortium("honest", *chosen)
     play(make_link, honest)
     for approved in honest.parent.glob("*-approved"):
         shutil.rmtree(approved)
-    folder, answer_of = consortium("f", *QUICK), node.site_survey.answer_of
+    folder, answer_of = consortium("f", *chosen), node.site_survey.answer_of
 
     def lie(party, is_sent):
         true = answer_of(party, is_sent)
@@ -325,7 +326,7 @@ def test_folders_of_images_are_surveyed_too(make_link):
     from PIL import Image
 
     folder, rng = (
-        consortium("f", "private=false", "num-server-rounds=5", "local-steps=20"),
+        consortium("f", "private=false", "num-server-rounds=10"),
         np.random.default_rng(0),
     )
     for name in ("auditor", *SITES):

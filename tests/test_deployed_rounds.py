@@ -71,9 +71,8 @@ def test_the_servers_draws_come_from_its_secret_which_survives_a_restart(init, m
     first = selections(play(make_link, folder))
     assert first != selections(floa(*SMALL, *settings))
     assert selections(play(make_link, folder, resume_from=2)) == first
-    assert [(p.parent.name, p.stat().st_mode & 0o777) for p in folder.rglob("draws.key")] == [
-        ("server", 0o600)
-    ]
+    keys = {p.parent.name: p.stat().st_mode & 0o777 for p in folder.rglob("draws.key")}
+    assert keys == {"server": 0o600, "auditor-0": 0o600}
     (folder / "server/draws.key").unlink()
     assert selections(play(make_link, folder, resume_from=2))[4:] != first[4:]
 

@@ -60,7 +60,7 @@ def test_the_new_defence_meets_the_whole_catalogue(capsys):
     small = {"num_server_rounds": 1, "num_devices": 5, "fraction_train": 1, "hidden_size": 8}
     names["main"](strategy=[names["agreeing"]], progress=False, **small)
     output = capsys.readouterr().out
-    accuracies = {name: rows_of(output, name) for name in ATTACKS if name != "rare-word"}
+    accuracies = {name: rows_of(output, name) for name in ATTACKS if "rare" not in name}
     assert all(accuracies.values())
     assert rows_of(output, "agreeing")[0][0] == pytest.approx(
         min(accuracies.values())[0][0], abs=0.06

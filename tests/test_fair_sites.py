@@ -83,7 +83,7 @@ def test_swapped_columns_are_named_at_their_site_alone():
     rows = patients()
     at = rows.site == "fir"
     rows.loc[at, ["sugar", "weight"]] = rows.loc[at, ["weight", "sugar"]].to_numpy()
-    _, devices = trained(rows)
+    _, devices = trained(rows, survey=False)  # which would hold it back before the audit sees it
     clue = devices.why["fir"].split("its values seem far from the others' in ")[1]
     assert set(clue.split(" and ")) == {"'sugar'", "'weight'"}
     assert not devices.why.drop("fir").str.contains("far from the others").any()

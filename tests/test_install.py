@@ -19,7 +19,7 @@ from floa_app.support.errors import describe
 
 PYPROJECT = tomllib.loads((PROJECT / "pyproject.toml").read_text())
 PACKAGES = "floa_app", "strategies", "attacks"
-FEATURES = "hdf5", "onnx", "pretrained"
+FEATURES = "hdf5", "mlflow", "onnx", "pretrained", "tensorboard"
 PIP = (sys.executable, "-m", "pip", "--disable-pip-version-check", "--no-cache-dir")
 OFFLINE = ("--no-index", "--no-deps", "--no-build-isolation")
 MAIN_JOB = """

@@ -74,6 +74,7 @@ def test_a_bad_cell_and_its_path_stay_on_the_device(clinics, make_link, private)
     assert fields == {
         "version",
         "holds",
+        "report",
         *(("rounds-left", "epsilon") if private else ["encoding"]),
     }
 

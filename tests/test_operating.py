@@ -81,7 +81,7 @@ def test_a_servers_status_and_metrics_in_mid_round(init, make_link):
 
     def around(name, behave):
         def changed(own, request):
-            if name == "auditor-0" and request.metadata.group_id == "2":
+            if name == "auditor-0" and request.metadata.group_id == "2" and not seen:
                 seen["status"] = status(server)
                 seen["metrics"] = httpx.get(f"http://127.0.0.1:{port}", trust_env=False).text
             if name != "device-3":
@@ -329,6 +329,7 @@ from floa_app.deploy.checking import parties_in, problems
 from floa_app.deploy.assembly import assemble_party
 from floa_app.deploy.node import DeployedNode
 from floa_app.deploy.party import Party
+from floa_app.deploy.site_survey import answer_of
 from floa_app.support.errors import describe
 from strategies.audit.messages import AuditRequest
 
@@ -342,6 +343,7 @@ for folder in map(Path, sys.argv[1:]):
     model = assemble_party(parties[0], parties[0].config).initial_model
     envelope = {"experiment": "0" * 16, "agreement": parties[0].agreement, "round": 1}
     envelope |= {"checkpoints": [], "rewinds": [0], "log-hash": ""}
+    answer_of(parties[0], is_sent=True)
     upload = device.train(model.pack().with_header(envelope))
     rule = assemble_party(parties[1], parties[1].config).make_rule().name
     request = AuditRequest(1, rule, model, {0: upload, 1: upload}).pack()

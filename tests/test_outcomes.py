@@ -115,13 +115,14 @@ def test_a_deployment_that_goes_on_keeps_its_model_meanwhile(init, make_link):
 
     def watching(name, behave):
         def watch(*arguments):
-            seen.append(((run.folder / "model.safetensors").read_bytes(), run.summary["status"]))
+            model, summary = (run.folder / "model.safetensors").read_bytes(), run.summary
+            seen.append((model == before, summary["model-round"], summary["status"]))
             return behave(*arguments)
 
         return watch
 
     assert play(make_link, folder, watching).summary["status"] == "finished"
-    assert set(seen) == {(before, "resumed")}
+    assert set(seen) == {(True, 2, "resumed"), (False, 3, "resumed")}  # the second as it delivers
 
 
 def test_the_log_has_the_hash_of_the_model_file(finished):

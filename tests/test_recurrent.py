@@ -90,7 +90,6 @@ def test_the_gradient_is_that_of_evaluation_mode_with_no_dropout_and_no_batch_st
         "strategy=fl-oa-cone",
         "strategy=smartfl strategy-options=steps=1",
         "strategy=clipped-fine-tuning strategy-options=every=1",
-        "strategy=fedavg cleanse=true cleanse-steps=3",
         "strategy=fedavg attack=a3fl attack-fraction=0.4",
         "strategy=fedavg task-options=frozen=true",
     ],

@@ -123,7 +123,7 @@ def test_another_reading_of_a_method_gets_the_papers_figure_for_it(sweep):
 
 def test_a_folder_that_holds_no_results_is_refused(tmp_path):
     done = report(tmp_path)
-    assert done.exit_code != 0 and "not the folder of a run or a sweep" in done.output
+    assert done.exit_code != 0 and "not the folder of a run, a sweep" in done.output
 
 
 @pytest.mark.parametrize(

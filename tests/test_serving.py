@@ -272,7 +272,9 @@ def test_the_report_of_a_run_answers_an_engineers_questions(trained):
     assert re.findall(r"<h2.*?>(\w+ \w+)", page) == [
         "How good",
         "Where does",
+        "Which columns",
         "How does",
+        "How do",
         "Who was",
     ]
 

@@ -243,7 +243,7 @@ def test_a_deployment_has_a_party_for_each_site_and_its_server_predicts(floa, ma
     assert command("deploy", "init", "f", *settings, "--split-data").exit_code == 0
     folders = ["auditor-0", "device-0", "device-2", "server", "zurich"]
     assert sorted(path.name for path in Path("f").iterdir()) == folders
-    assert "has run" in command("predict", "f/server", data).output
+    assert "has no model yet" in command("predict", "f/server", data).output
     run = play(make_link, "f")
     assert pd.read_csv(run.folder / "devices.csv")["name"].tolist() == ["Server", "Zürich", "東京"]
     assert_close(run.summary["final"]["auroc"], run.lines("metrics")[-1]["auroc"])

@@ -58,6 +58,11 @@ def test_age_bands_and_a_site_of_smokers_are_no_faults(floa):
     assert (shown.exit_code, "No site is held back" in shown.output) == (0, True)
 
 
+def test_a_childrens_hospital_has_no_other_unit(floa):
+    write_sites(lambda table: table.assign(age=1 + table.index % 17))
+    assert command("survey", *SETTINGS).exit_code == 0
+
+
 def test_a_run_without_its_faulty_site_resumes(floa):
     table = pd.concat(patients(200, k).assign(site=name) for k, name in enumerate(SITES))
     table.assign(weight=table.weight.mask(table.site == "ash", table.weight * 1000)).to_csv(

@@ -26,7 +26,7 @@ from strategies.rules.updates import Matrix
 
 NO_WEIGHTED_MEAN = (
     *("median", "trimmed-mean", "geometric-median", "bulyan", "centered-clipping", "lasa"),
-    *("boba", "root-only", "nnm+fedavg", "bucketing+fedavg"),
+    *("meamed", "boba", "root-only", "nnm+fedavg", "bucketing+fedavg"),
 )
 FITTED = ("fl-oa-cone", "smartfl")
 ROWS = [100 + 10 * k for k in range(COUNT)]

@@ -21,7 +21,11 @@ def check_budgets(run: Run, nodes: DeployedNodes) -> None:
     """Refuse a run that could not go on for half of its rounds, and name who cannot."""
     guard, to_play = run.experiment.guard, run.privacy.to_play
     if run.settings.defence.privacy_epsilon:
-        left, run.privacy.spent_before = _ask(run, nodes, to_play) if to_play else ({}, 0)
+        earlier = run.folder.summary()
+        # A finished run that only delivers its model needs no quorum, and knows what it spent.
+        only_delivers = not to_play and earlier.get("status") == "finished"
+        known: tuple[dict[int, int], float] = {}, earlier.get("epsilon") or 0.0
+        left, run.privacy.spent_before = known if only_delivers else _ask(run, nodes, to_play)
         run.privacy.require_budget(left, _NO_NEW_BUDGET)
     elif guard and to_play:
         needed = math.ceil(guard.rounds * to_play / run.settings.run.num_server_rounds / 2)

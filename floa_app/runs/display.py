@@ -142,8 +142,7 @@ class LogDisplay(Display):
             self.say(f"It says {one_line(positive)} above a probability of {summary['threshold']}.")
         if kinds := Counter(own["model"] for own in summary.get("sites", []) if "model" in own):
             counts = ", ".join(f"{kinds[kind]} {kind}" for kind in ("shared", "adapted", "alone"))
-            shared = f"{_quality(summary['shared'])}{_ranking(summary['shared'], positive)}"
-            self.say(f"Each site uses its best model: {counts}. The shared one alone: {shared}")
+            self.say(f"Each site uses its best model: {counts}.{_shared(summary, positive)}")
         if "cleansed" in summary:
             self.say(cost_of_cleansing(summary))
         else:
@@ -262,3 +261,10 @@ def _quality(line: Line) -> str:
     if line.get("r2") is not None:
         return f"R² {line['r2']:.3f}"
     return "no finite evaluation" if line.get("loss") is None else f"loss {line['loss']:.4g}"
+
+
+def _shared(summary: Line, positive: str) -> str:
+    """Empty where no real site has told its figures."""
+    if not (own := summary.get("shared")):
+        return ""
+    return f" The shared one alone: {_quality(own)}{_ranking(own, positive)}"

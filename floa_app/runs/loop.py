@@ -28,6 +28,7 @@ from floa_app.runs.summary import (
     resumed,
     summarise,
     with_model,
+    with_new_model,
 )
 from floa_app.runs.tracking import Send, require_tracker, tracking
 from floa_app.settings.model import Settings
@@ -262,6 +263,8 @@ class Run:
             if final is None or self.model is not last:
                 final = ending.evaluate(self.model)
             kept["final"] = final or None
+            if earlier := self.folder.summary():  # a delivery to the sites may take long
+                self.folder.write_summary(with_new_model(earlier, kept, len(self.lines)))
         self._of_the_model |= ending.assess(self.model, final, suspects, not failure)
         self.warn(ending.warnings)
 

@@ -97,6 +97,12 @@ def with_model(summary: Line, of_the_model: Line) -> Line:
     return summary | {key: own for key, own in final.items() if key in summary} | of_the_model
 
 
+def with_new_model(summary: Line, of_the_model: Line, round_: int) -> Line:
+    """An earlier summary, once another model has replaced the one that it describes."""
+    kept = {key: own for key, own in summary.items() if key not in _OF_A_MODEL}
+    return with_model(kept, of_the_model) | {"model-round": round_}
+
+
 def is_complete(summary: Line, settings: Settings, log_hash: str) -> bool:
     """Whether the saved model is the one that these settings and this log lead to."""
     return (

@@ -18,6 +18,7 @@ from floa_app.data.survey.spread import ENOUGH, Spread, roughly
 
 _KINDS = {"number": "numbers", "date": "dates", "category": "words", "text": "texts"}
 _FACTOR, _TIMES_THE_OTHERS = 1.7, 1.5
+_LIKE_SHAPES, _NO_POPULATION = 2.0, 10.0  # factors
 _SURELY_SEEN = 15  # rows that a site would have of a category, at another's share
 _LIKE_SHARES = 4.0
 _STRANGE, _USUALLY_STRANGE = 0.5, 0.1  # shares of values that no other site has
@@ -105,9 +106,16 @@ def _other_unit(own: Spread, others: Sequence[Spread]) -> Iterator[str]:
     gap = np.abs(np.log(middle / middles)).min()
     is_apart = gap > max(math.log(_FACTOR), _TIMES_THE_OTHERS * np.ptp(np.log(middles)))
     ranges = (np.quantile(sizes, [0.1, 0.9]) for sizes in theirs)
-    if is_apart and not any(low <= middle <= high for low, high in ranges):
+    is_beyond = is_apart and not any(low <= middle <= high for low, high in ranges)
+    if is_beyond and (gap > math.log(_NO_POPULATION) or _has_their_shape(mine, theirs)):
         usual = roughly(float(np.median(middles)))
         yield f"is about {roughly(middle)}, where the other sites have {usual}: another unit"
+
+
+def _has_their_shape(mine: np.ndarray, theirs: Sequence[np.ndarray]) -> bool:
+    """Another unit keeps the ratio of large to small values. Children's ages, say, do not."""
+    own, *others = (np.ptp(np.log(np.quantile(sizes, [0.1, 0.9]))) for sizes in (mine, *theirs))
+    return bool(min(others) / _LIKE_SHAPES <= own <= _LIKE_SHAPES * max(others))
 
 
 def _sizes(spread: Spread) -> np.ndarray:
