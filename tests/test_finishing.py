@@ -118,6 +118,7 @@ def test_the_threshold_has_nearly_the_best_f1_and_is_a_half_for_a_common_class()
     best = max(f1_score(truth, chances > own) for own in np.arange(0.05, 0.6, 0.05))
     assert f1_score(truth, chances > threshold_for(chances)) > best - 0.005
     assert threshold_for(rng.random(100)) == 0.5
+    assert threshold_for(np.full(5, 1e-6)) == 0.5  # a small site's rows, all negative by chance
 
 
 def test_the_threshold_is_saved_used_everywhere_and_can_be_changed(floa):

@@ -68,9 +68,10 @@ def threshold_for(chances: np.ndarray) -> float:
 
     At 0.5 a rare class would hardly ever be predicted. The threshold with the best F1 is half of
     that F1 (Lipton et al., 2014), which is worked out from the probabilities: the few positives
-    themselves would give a noisy one.
+    themselves would give a noisy one. Rows among which not one positive is expected say nothing of
+    that F1, and would give a threshold near 0.
     """
-    if not 0 < chances.mean() < _RARE:
+    if not 1 <= chances.sum() < _RARE * len(chances):
         return 0.5
     found = np.sort(chances)[::-1].cumsum()
     return float(f"{(found / (np.arange(1, len(found) + 1) + found[-1])).max():.3g}")
