@@ -67,7 +67,7 @@ def exact_answer(party: Party, counting: MakeCounting | None = None) -> Answer:
 def answer_of(party: Party, is_sent: bool) -> Answer:
     """What the site sends. It is kept until the data changes, since noise is paid for each time."""
     path, state = party.folder / FILE, state_of(party)
-    kept = read_json(path, FORMAT_VERSION) if path.exists() else {}
+    kept = _kept(party)
     if kept.get("data") != state:
         answer = exact_answer(party, _paid_noise(party)).model_dump(exclude_defaults=True)
         if len(json.dumps(answer)) > LARGEST_ANSWER:
@@ -83,9 +83,15 @@ def answer_of(party: Party, is_sent: bool) -> Answer:
 
 def require_surveyed(party: Party) -> None:
     """Raise unless the server has been told of the data as it is now."""
-    kept = read_json(path, FORMAT_VERSION) if (path := party.folder / FILE).exists() else {}
+    kept = _kept(party)
     if not kept.get("sent") or kept["data"] != state_of(party):
         raise TroubleError(Trouble.CHANGED)
+
+
+def _kept(party: Party) -> dict[str, Any]:
+    """The site's last answer, and the state of the data that it is of. Empty if it has none."""
+    path = party.folder / FILE
+    return read_json(path, FORMAT_VERSION) if path.exists() else {}
 
 
 def take_proposal(party: Party, request: Packet) -> None:

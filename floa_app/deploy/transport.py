@@ -1,7 +1,7 @@
 """Real nodes, as a round sees them. Who is a device, and who audits, is decided by their keys."""
 
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from flwr.app import MessageType
 
@@ -53,17 +53,19 @@ class DeployedNodes:
         self._rule, self.link.round = rule, len(self._run.lines)
         self._rewinds.append(self.link.round)
         self._run.folder.note({**self._panels.as_record(), "rewinds": self._rewinds})
-        self.note_round(list(self._run.folder.lines("audit.jsonl")), tells=False)
+        self._note_fresh_starts(self._run.folder.lines("audit.jsonl"))
         if self.link.round < self._run.settings.run.num_server_rounds:
             self.await_quorum()
         else:
             self.link.wait_until(lambda *_: True)
 
-    def note_round(self, lines: Sequence[Mapping[str, object]], tells: bool = True) -> None:
-        """Take in lines of the audit log."""
+    def note_round(self, lines: Sequence[Mapping[str, object]]) -> None:
+        """Take in a round's lines of the audit log."""
+        self._note_fresh_starts(lines)
+        self.briefing.note_round(lines, self._run.lines[-1]["skipped"])
+
+    def _note_fresh_starts(self, lines: Iterable[Mapping[str, object]]) -> None:
         self._logged |= {str(line["reinstated"]) for line in lines if "reinstated" in line}
-        if tells:
-            self.briefing.note_round(lines, self._run.lines[-1]["skipped"])
 
     def devices(self) -> Sequence[int]:
         """Those that are connected and in order, once a round can start."""

@@ -174,10 +174,10 @@ class Run:
         for round_, result in rounds(engine, model, last, start.round, self.checkpoints.rounds):
             model = result.model
             audit = measures.audit_lines(round_, result, misbehaves)
-            for own in (own for own in audit if own["score"] is not None):
-                own |= (
-                    {"reinstated": note} if (note := self.reinstated().get(own["device"])) else {}
-                )
+            reinstated = self.reinstated()
+            for own in audit:
+                if own["score"] is not None and (note := reinstated.get(own["device"])):
+                    own["reinstated"] = note
             line = measures.round_line(round_, result, audit, time.monotonic() - began)
             due = round_ >= settings.run.evaluate_from and round_ % settings.run.evaluate_every == 0
             if due or round_ == last:

@@ -332,6 +332,14 @@ class Tolerant(Rule):
             )
 
 
+@dataclass
+class NeedsMajority(Tolerant):
+    """A rule that holds only while the f attackers are a minority."""
+
+    def fewest_updates(self) -> tuple[int, str]:
+        return 2 * self.f + 1, "2f + 1"
+
+
 def require_matrix(updates: Tensor) -> None:
     """Raise `ValueError` unless this is an `(n, d)` floating-point tensor with some values."""
     if updates.ndim != 2 or 0 in updates.shape or not updates.is_floating_point():

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from strategies.rules.base import Context, Decision, Needs, Rule, Tolerant, Verdict
+from strategies.rules.base import Context, Decision, Needs, NeedsMajority, Rule, Verdict
 from strategies.rules.numerics import kernels
 from strategies.rules.numerics.arithmetic import column_blocks
 from strategies.rules.updates import Updates
@@ -40,26 +40,20 @@ class Median(Rule):
 
 
 @dataclass
-class TrimmedMean(Tolerant):
+class TrimmedMean(NeedsMajority):
     """Each coordinate's mean, less its f smallest and f largest values."""
 
     declared = Needs(reads_in_parts=True)
-
-    def fewest_updates(self) -> tuple[int, str]:
-        return 2 * self.f + 1, "2f + 1"
 
     def weigh(self, updates: Updates, context: Context) -> Decision:
         return mean_of_ranks(updates, self.f)
 
 
 @dataclass
-class MeaMed(Tolerant):
+class MeaMed(NeedsMajority):
     """Each coordinate's mean of the n − f values nearest to its median (Xie et al., 2018)."""
 
     declared = Needs(reads_in_parts=True)
-
-    def fewest_updates(self) -> tuple[int, str]:
-        return 2 * self.f + 1, "2f + 1"
 
     def weigh(self, updates: Updates, context: Context) -> Decision:
         count, means = len(updates), []

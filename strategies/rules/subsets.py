@@ -8,7 +8,7 @@ from itertools import combinations, islice
 import torch
 from torch import Tensor
 
-from strategies.rules.base import CannotAggregateError, Context, Tolerant, Verdict
+from strategies.rules.base import CannotAggregateError, Context, NeedsMajority, Verdict
 from strategies.rules.limits import Whole
 from strategies.rules.numerics.arithmetic import indicator
 from strategies.rules.numerics.geometry import squared_distances
@@ -17,13 +17,7 @@ _MOST_SUBSETS, _VALUES_AT_ONCE = 200_000, 1 << 21
 
 
 @dataclass
-class _NeedsMajority(Tolerant):
-    def fewest_updates(self) -> tuple[int, str]:
-        return 2 * self.f + 1, "2f + 1"
-
-
-@dataclass
-class MDA(_NeedsMajority):
+class MDA(NeedsMajority):
     """Minimum-diameter averaging: the subset with the least diameter (El Mhamdi et al., 2020)."""
 
     def judge(self, updates: Tensor, context: Context) -> Verdict:
@@ -32,7 +26,7 @@ class MDA(_NeedsMajority):
 
 
 @dataclass
-class SMEA(_NeedsMajority):
+class SMEA(NeedsMajority):
     """The subset whose covariance has the smallest largest eigenvalue (Allouah et al., 2023)."""
 
     def judge(self, updates: Tensor, context: Context) -> Verdict:
@@ -41,7 +35,7 @@ class SMEA(_NeedsMajority):
 
 
 @dataclass
-class MoNNA(_NeedsMajority):
+class MoNNA(NeedsMajority):
     """The n − f updates that lie nearest to one of them (Farhadkhani et al., 2023).
 
     The paper's nodes each take their own update. A server has none, so it has to trust one.
@@ -62,7 +56,7 @@ class MoNNA(_NeedsMajority):
 
 
 @dataclass
-class CAF(_NeedsMajority):
+class CAF(NeedsMajority):
     """The covariance-bound agnostic filter (Allouah et al., 2025).
 
     It lowers the weights along the direction of most variance, until n − 2f are left, and takes
