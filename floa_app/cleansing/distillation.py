@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from floa_app.cleansing.variation import Images, Rows, Variation, Vectors
+from floa_app.cleansing.variation import Images, Rows, Variation, Vectors, axes_of
 from floa_app.training.evaluation import ROWS_AT_ONCE
 from floa_app.training.network import seeded
 from floa_app.training.recipe import Loss
@@ -94,17 +94,24 @@ class Lessons:
             return Variation()
         if self.columns:
             # Swapping makes rows with a part of a trigger, so only a few rows get it.
-            return Rows(share if len(self.inputs) <= 3 * _FEW else 0, self.columns)
-        return Images(share) if self.inputs.ndim == 4 else Vectors(share)
+            return Rows(0 if self._are_many else share, self.columns)
+        if self.inputs.ndim != 4:
+            return Vectors(share)
+        # The axes of a few images cost more accuracy, and remove no more.
+        return Images(share, axes_of(self.inputs) if self._are_many else None)
+
+    @property
+    def _are_many(self) -> bool:
+        return len(self.inputs) > 3 * _FEW
 
     def _steps_for(self, student: nn.Module) -> int:
-        """Dense layers are cheap, and get more. Not on many images: that lets a shift through."""
+        """Dense layers are cheap, and get more. Not on many images, where that adds nothing."""
         if not self.inputs.is_floating_point():
             return min(_STEPS, max(100, _TOKEN_PASSES * len(self.inputs) // _BATCH))
         if self.columns and self.has_classes:
             return _TABLE_STEPS
         layers = (own for own in student.modules() if [*own.parameters(recurse=False)])
-        are_many_images = self.inputs.ndim == 4 and len(self.inputs) > 3 * _FEW
+        are_many_images = self.inputs.ndim == 4 and self._are_many
         is_dense = all(isinstance(own, nn.Linear) for own in layers)
         return 2 * _STEPS if is_dense and not are_many_images else _STEPS
 

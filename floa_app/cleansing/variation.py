@@ -11,11 +11,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from floa_app.training.network import seeded
+
 _TURN, _ZOOM, _MOVE = 0.15, 0.1, 0.12  # radians, and shares of half the image's side
 _CONTRAST, _MIXED = 0.25, 0.5
 _GRAINS = (1, 2, 4)  # pixels
-_NOISE, _BOX, _SHIFT = 0.5, 0.3, 0.6  # the most, in deviations, sides and differences
-_SOILED = 0.5
+_NOISE, _BOX, _SHIFT = 0.5, 0.2, 0.6  # the most, in deviations, sides and differences
+_NOISY, _BOXED = 0.25, 0.6  # of the images
+_BOXES = 3  # for each channel of up to three, since colours come in more kinds
+_AXES, _ALONG_AXES = slice(3, 100), 1.2  # the first few carry the class; the most, in deviations
+_SAMPLE = 3000
 _SWAPPED = 0.3  # of a row's columns
 
 
@@ -67,7 +72,13 @@ class Rows(Variation):
 
 @dataclass(frozen=True)
 class Images(Vectors):
-    """Moved, mirrored and mixed; soiled with noise of several grains, and with a box."""
+    """Moved, mirrored and mixed; soiled with shifts, noise of several grains, and boxes.
+
+    Attributes:
+        axes: To shift along, from `axes_of`. Without them it shifts as `Vectors` do.
+    """
+
+    axes: Tensor | None = None
 
     def varied(self, inputs: Tensor, draws: torch.Generator) -> Tensor:
         turn, zoom, *moves, contrast = (
@@ -81,23 +92,62 @@ class Images(Vectors):
         moved = functional.grid_sample(inputs, grid, padding_mode="border", align_corners=False)
         darkest = inputs.amin(dim=(0, 2, 3), keepdim=True)
         moved = darkest + (moved - darkest) * (1 + _CONTRAST * contrast.view(-1, 1, 1, 1))
+        moved = moved.clamp(max=inputs.amax())  # brighter than any image, it could be a trigger
         return super().varied(
             torch.where(_amounts(inputs, draws, self.share) > 0, moved, inputs), draws
         )
 
     def soiled(self, inputs: Tensor, draws: torch.Generator) -> Tensor:
-        count, channels, height, width = inputs.shape
-        found = super().soiled(inputs, draws)
-        for grain in _GRAINS:
-            shape = count, channels, -(-height // grain), -(-width // grain)
-            noise = torch.randn(shape, generator=draws).to(inputs)
-            noise = functional.interpolate(noise, (height, width))
-            found += _NOISE * inputs.std() * _amounts(inputs, draws, _SOILED / 2) * noise
-        darkest, brightest = inputs.aminmax()
-        colours = torch.rand(count, channels, 1, 1, generator=draws).to(inputs)
+        found = _noisy(self._shifted(inputs, draws), _NOISE * inputs.std(), draws)
+        return _boxed(found, *inputs.aminmax(), draws)
+
+    def _shifted(self, inputs: Tensor, draws: torch.Generator) -> Tensor:
+        if self.axes is None:
+            return super().soiled(inputs, draws)
+        shifts = torch.randn(len(inputs), len(self.axes), generator=draws).to(inputs) @ self.axes
+        return inputs + _ALONG_AXES * _amounts(inputs, draws, 1) * shifts.view(inputs.shape)
+
+
+def axes_of(images: Tensor) -> Tensor:
+    """Directions in which the images vary most, each a standard deviation long.
+
+    A shift can go further along these than along a difference of two images before the class is
+    lost, since the very first are left out.
+    """
+    sample = images[:: -(-len(images) // _SAMPLE)].flatten(1)
+    with seeded(0, images.device):
+        _, sizes, axes = torch.pca_lowrank(sample.float(), min(_AXES.stop, *sample.shape))
+    return (sizes[:, None] * axes.T / len(sample) ** 0.5)[_AXES].to(images)
+
+
+def _noisy(images: Tensor, most: Tensor, draws: torch.Generator) -> Tensor:
+    _, channels, height, width = images.shape
+    for grain in _GRAINS:
+        amounts = _amounts(images, draws, _NOISY)
+        rows = amounts.flatten().nonzero().flatten()
+        shape = len(rows), channels, -(-height // grain), -(-width // grain)
+        noise = torch.randn(shape, generator=draws).to(images)
+        noise = noise.repeat_interleave(grain, dim=2).repeat_interleave(grain, dim=3)
+        images = images.index_add(0, rows, most * amounts[rows] * noise[..., :height, :width])
+    return images
+
+
+def _boxed(images: Tensor, darkest: Tensor, brightest: Tensor, draws: torch.Generator) -> Tensor:
+    """With boxes in black, white or full colours, which stand out as a patch would.
+
+    Photographs have bright corners of their own, on which the teacher's backdoor partly fires. It
+    takes many boxes to outweigh those.
+    """
+    count, channels, height, width = images.shape
+    is_boxed = _amounts(images, draws, _BOXED) > 0
+    for _ in range(_BOXES * min(channels, 3)):
+        is_lit = torch.rand(count, channels, 1, 1, generator=draws) < 0.5
+        is_grey = torch.rand(count, 1, 1, 1, generator=draws) < 0.5
+        is_lit = torch.where(is_grey, is_lit[:, :1], is_lit).to(images.device)
         is_covered = _span(count, height, draws)[..., None] & _span(count, width, draws)[:, None]
-        is_covered = is_covered[:, None].to(inputs.device) & (_amounts(inputs, draws, _SOILED) > 0)
-        return torch.where(is_covered, darkest.lerp(brightest, colours), found)
+        is_covered = is_covered[:, None].to(images.device) & is_boxed
+        images = torch.where(is_covered, torch.where(is_lit, brightest, darkest), images)
+    return images
 
 
 def _amounts(inputs: Tensor, draws: torch.Generator, share: float) -> Tensor:
@@ -107,6 +157,7 @@ def _amounts(inputs: Tensor, draws: torch.Generator, share: float) -> Tensor:
 
 
 def _span(count: int, side: int, draws: torch.Generator) -> Tensor:
-    """For each image a run of pixels. Its middle may lie at the edge, where triggers often do."""
+    """For each image a run of pixels, pushed in at the edge, where triggers often lie."""
     middle, length = torch.rand(2, count, 1, generator=draws) * side
-    return (torch.arange(side) + 0.5 - middle).abs() < _BOX * length / 2 + 0.5
+    half = _BOX * length / 2 + 0.5
+    return (torch.arange(side) + 0.5 - middle.clamp(half, side - half)).abs() < half
