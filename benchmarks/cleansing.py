@@ -51,14 +51,20 @@ def oracle_of(settings: Settings) -> GlobalModel:
     return _oracles[key]
 
 
-def measured(cell: Reported, with_oracle: bool, clean_only: bool) -> dict[str, Any]:
+def teacher_of(cell: Reported) -> tuple[Settings, Experiment, GlobalModel]:
+    """The cell's settings, its experiment with `cleanse`, and the model that it trained."""
     assert cell.folder is not None
     experiment = assemble((settings := cell.folder.settings()).changed(cleanse=True))
-    models = {"before": ModelFile(experiment, cell.folder).load(cell.folder.saved_model())}
+    return settings, experiment, ModelFile(experiment, cell.folder).load(cell.folder.saved_model())
+
+
+def measured(cell: Reported, with_oracle: bool, clean_only: bool) -> dict[str, Any]:
+    settings, experiment, teacher = teacher_of(cell)
+    models = {"before": teacher}
     began = time.monotonic()
-    models["clean"] = with_clean_inputs(experiment).cleansed(models["before"])
+    models["clean"] = with_clean_inputs(experiment).cleansed(teacher)
     seconds = round(time.monotonic() - began)
-    models |= {} if clean_only else {"root": experiment.cleansed(models["before"])}
+    models |= {} if clean_only else {"root": experiment.cleansed(teacher)}
     models |= {"oracle": oracle_of(settings)} if with_oracle else {}
     lines = {name: evaluation(experiment)(own) for name, own in models.items()}
     return {"seconds": seconds} | {n: {k: own[k] for k in _KEPT} for n, own in lines.items()}

@@ -11,6 +11,7 @@ from torch import nn
 
 import floa_app
 from floa_app.cleansing.inspection import inspect
+from floa_app.cleansing.variation import Images, axes_of
 from floa_app.training.network import Network, seeded
 from strategies.audit.subject import Subject
 from strategies.rules import Context, Layout, build
@@ -142,6 +143,31 @@ def test_any_classifier_loses_a_pixel_that_was_wired_to_a_class():
 
     with pytest.raises(floa_app.InputError, match="give an untrained model as student"):
         floa_app.cleanse(Bare(), images)
+
+
+def test_the_axes_are_a_deviation_long_and_leave_out_the_first_three():
+    deviations = torch.tensor([32.0, 16, 8, 4, 2, 1])
+    images = (5 + deviations * normal(7000, 6)).view(-1, 1, 2, 3)
+    assert (axes_of(images).abs() - deviations.diag()[3:]).abs().max() < 0.2
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_the_student_meets_a_white_and_a_black_square_in_each_corner(channels):
+    images = torch.zeros(2000, channels, 32, 32)
+    images[:, :, 16, 16:18] = torch.tensor([-1.0, 1.0])
+    soiled = Images(share=0).soiled(images, torch.Generator().manual_seed(0))
+    for flips in [], [2], [3], [2, 3]:
+        corners = soiled.flip(flips)[..., :3, :3].flatten(1)
+        assert (corners == 1).all(dim=1).any() and (corners == -1).all(dim=1).any()
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1), (1, 1, 7), (2, 5, 3), (5, 9, 9)])
+def test_many_images_of_an_odd_shape_are_cleansed(shape):
+    images = normal(1000, *shape)
+    with seeded(0, images.device):
+        teacher = nn.Sequential(nn.Flatten(), nn.Linear(images[0].numel(), 2, bias=False))
+    student = floa_app.cleanse(teacher, images, steps=400, seed=0)
+    assert (student(images).argmax(1) == teacher(images).argmax(1)).double().mean() > 0.8
 
 
 @pytest.mark.parametrize(
