@@ -11,7 +11,7 @@ from torch import nn
 
 import floa_app
 from floa_app.cleansing.inspection import inspect
-from floa_app.cleansing.variation import Images, axes_of
+from floa_app.cleansing.variation import Images, Rows, axes_of
 from floa_app.training.network import Network, seeded
 from strategies.audit.subject import Subject
 from strategies.rules import Context, Layout, build
@@ -159,6 +159,13 @@ def test_the_student_meets_a_white_and_a_black_square_in_each_corner(channels):
     for flips in [], [2], [3], [2, 3]:
         corners = soiled.flip(flips)[..., :3, :3].flatten(1)
         assert (corners == 1).all(dim=1).any() and (corners == -1).all(dim=1).any()
+
+
+def test_a_soiled_row_has_a_tenth_of_its_columns_whole_from_another():
+    table = torch.arange(4000.0)[:, None].expand(-1, 5)
+    soiled = Rows(share=0, widths=[1, 3, 1]).soiled(table, torch.Generator().manual_seed(0))
+    assert (soiled[:, 1:4] == soiled[:, 1:2]).all()
+    assert (soiled != table).double().mean() == pytest.approx(0.1, abs=0.02)
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1), (1, 1, 7), (2, 5, 3), (5, 9, 9)])

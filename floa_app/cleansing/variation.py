@@ -21,7 +21,7 @@ _NOISY, _BOXED = 0.25, 0.6  # of the images
 _BOXES = 3  # for each channel of up to three, since colours come in more kinds
 _AXES, _ALONG_AXES = slice(3, 100), 1.2  # the first few carry the class; the most, in deviations
 _SAMPLE = 3000
-_SWAPPED = 0.3  # of a row's columns
+_SWAPPED, _SOILED = 0.3, 0.1  # of a row's columns
 
 
 class Variation:
@@ -64,10 +64,17 @@ class Rows(Variation):
     widths: Sequence[int]
 
     def varied(self, inputs: Tensor, draws: torch.Generator) -> Tensor:
-        chances = torch.rand(len(inputs), len(self.widths), generator=draws).to(inputs.device)
-        is_taken = chances < 2 * _SWAPPED * _amounts(inputs, draws, self.share)
+        return self._swapped(inputs, 2 * _SWAPPED * _amounts(inputs, draws, self.share), draws)
+
+    def soiled(self, inputs: Tensor, draws: torch.Generator) -> Tensor:
+        """So that no lone value decides. Rows that are varied bear less of it."""
+        return self._swapped(inputs, _SOILED * (1 - self.share / 2), draws)
+
+    def _swapped(self, inputs: Tensor, chance: Tensor | float, draws: torch.Generator) -> Tensor:
+        drawn = torch.rand(len(inputs), len(self.widths), generator=draws).to(inputs.device)
         widths = torch.tensor(self.widths, device=inputs.device)
-        return torch.where(is_taken.repeat_interleave(widths, dim=1), inputs.roll(1, 0), inputs)
+        is_taken = (drawn < chance).repeat_interleave(widths, dim=1)
+        return torch.where(is_taken, inputs.roll(1, 0), inputs)
 
 
 @dataclass(frozen=True)
