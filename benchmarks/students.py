@@ -9,11 +9,11 @@ only hides its backdoor gets it back sooner than that of `oracle`, which never h
 
 import argparse
 import json
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
 import torch
+from sklearn.metrics import roc_auc_score
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
@@ -37,7 +37,7 @@ def membership(
     test, cleanser = experiment.data.test, experiment.cleanser
     assert cleanser is not None
     others, own = test.inputs_at(torch.arange(2 * len(members))).chunk(2)
-    shadow = replace(cleanser, clean=own).student(teacher, lambda: own, seed=0)
+    shadow = cleanser.student(teacher, lambda: own, seed=0)
     inputs, predict = torch.cat([members, others]), cleanser.network.predict
     told = predict(teacher, inputs).argmax(dim=1, keepdim=True)
 
@@ -45,8 +45,9 @@ def membership(
         logits = predict(model, inputs)
         return logits.gather(1, told)[:, 0] - logits.scatter(1, told, -torch.inf).logsumexp(dim=1)
 
-    halves = (own.chunk(2) for own in (margin(student), margin(student) - margin(shadow)))
-    return max(100 * float((inside[:, None] > out).double().mean()) for inside, out in halves)
+    is_member, plain = torch.arange(len(inputs)) < len(members), margin(student).detach()
+    scores = plain, plain - margin(shadow).detach()
+    return max(100 * float(roc_auc_score(is_member, score)) for score in scores)
 
 
 def relearnt(experiment: Experiment, model: GlobalModel) -> float:
